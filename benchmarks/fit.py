@@ -35,9 +35,7 @@ CPU_ROWS: list[Row] = [
 
 
 def main() -> None:
-    parser = race.parser(__doc__)
-    parser.add_argument("--together", type=int, default=1, help="rows that may run at once")
-    arguments = parser.parse_args()
+    arguments = race.parser(__doc__, memory_only=True).parse_args()
     entries = [
         # Two steps, since the optimizer's moments exist only after the first.
         Entry(case, "ours", settings)

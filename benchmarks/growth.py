@@ -7,9 +7,7 @@ from workbench.machine import GIB, this_machine
 
 
 def main() -> None:
-    parser = race.parser(__doc__)
-    parser.add_argument("--together", type=int, default=1, help="rows that may run at once")
-    arguments = parser.parse_args()
+    arguments = race.parser(__doc__, memory_only=True).parse_args()
     cases = []
     for engine in this_machine().engines:
         model, size, new_tokens = ("qwen-toy", 1, 8) if this_machine().on_cpu(engine) else ("qwen-0.5b", 4, 32)

@@ -7,7 +7,8 @@ from benchmarks.case import Case
 from benchmarks.race import Entry
 from workbench.machine import GIB, choose_dtype, this_machine
 
-LEANEST: dict[str, Any] = {"recompute": "all", "chunk_size": 1024, "loss_chunk": 256}
+LEANEST: dict[str, Any] = {"recompute": "all", "loss_chunk": 256}
+LEANEST_CHUNK = {"torch": 2048, "mlx": 1024}  # smaller ones save no more memory
 PEER_LEANEST: dict[str, dict[str, Any]] = {"torch": {"gradient_checkpointing": True}, "mlx": {"grad_checkpoint": True}}
 # Model, length, our settings, and whether the peer runs too.
 GPU_ROWS: list[tuple[str, int, dict[str, Any], bool]] = [
@@ -27,8 +28,7 @@ CPU_TIMED: Timed = ("smollm2", 2048, [{"recompute": "none"}, {"recompute": "none
 
 
 def main() -> None:
-    parser = race.parser(__doc__)
-    parser.add_argument("--together", type=int, default=1, help="memory rows that may run at once")
+    parser = race.parser(__doc__, memory_only=True)
     parser.add_argument("--part", choices=["memory", "time"], help="run only one of the two parts")
     arguments = parser.parse_args()
     sized, timed = [], []
@@ -37,14 +37,14 @@ def main() -> None:
         for model, length, settings, with_peer in CPU_ROWS if on_cpu else GPU_ROWS:
             # Two steps, since the optimizer's moments exist only after the first.
             case = Case(engine, model, f"random-{length}", timed=1, batch_size=1)
-            sized.append(Entry(case, "ours", settings))
+            sized.append(_ours(case, settings))
             if with_peer:
                 lean = PEER_LEANEST[engine] | {"dtype": choose_dtype("auto", engine), "bits": settings.get("bits")}
                 liger = {"use_liger_kernel": True} if engine == "torch" and this_machine().device == "cuda" else {}
                 sized.append(Entry(case, race.PEERS[engine], lean | liger))
         model, length, choices = CPU_TIMED if on_cpu else GPU_TIMED
         case = Case(engine, model, f"random-{length}", timed=1 if on_cpu else 3, batch_size=1)
-        timed += [Entry(case, "ours", settings) for settings in choices]
+        timed += [_ours(case, settings) for settings in choices]
 
     rows = []
     for part, entries, together in (("memory", sized, arguments.together), ("time", timed, 1)):
@@ -58,6 +58,11 @@ def main() -> None:
             if part == "time" and "error" not in result:
                 figures += f", {sum(result['seconds'][1:]) / entry.case.timed:.3f} s a step"
             print(f"{entry.case}  {entry.contender} {entry.settings}: {figures}", flush=True)
+
+
+def _ours(case: Case, settings: dict[str, Any]) -> Entry:
+    chunk = {"chunk_size": LEANEST_CHUNK[case.engine]} if settings["recompute"] == "all" else {}
+    return Entry(case, "ours", settings | chunk)
 
 
 if __name__ == "__main__":

@@ -31,12 +31,14 @@ class Entry:
     may_drop_out: bool = False  # once it is clearly slower than the fastest entry of this case and contender
 
 
-def parser(description: str | None) -> argparse.ArgumentParser:
+def parser(description: str | None, memory_only: bool = False) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=description)
     made.add_argument("only", nargs="*", help="run only the rows whose names hold one of these, such as torch/")
-    made.add_argument("--data", type=Path, default=ROOT.parent / "shared" / "data", help="the public data files")
+    made.add_argument("--data", type=Path, default=ROOT / "benchmarks" / "data", help="the folder of public data files")
     made.add_argument("--workloads", type=Path, default=ROOT / "benchmarks" / "results" / "workloads")
     made.add_argument("--out", type=Path, default=ROOT / "benchmarks" / "results")
+    if memory_only:
+        made.add_argument("--together", type=int, default=1, help="how many memory rows may run at once")
     return made
 
 

@@ -1,6 +1,8 @@
 """The models of the benchmarks: SmolLM2 as published, and Qwen2.5's shapes with random weights."""
 
 import json
+import math
+from collections.abc import Callable
 from pathlib import Path
 
 import ml_dtypes
@@ -25,24 +27,35 @@ QWEN = {
 
 
 def model(name: str) -> Path:
-    if name not in QWEN:
-        return model_folder(SMOLLM2 if name == "smollm2" else name)
+    if name in QWEN:
+        return made_once(name, lambda folder: _write_qwen(folder, *QWEN[name]))
+    return model_folder(SMOLLM2 if name == "smollm2" else name)
+
+
+def made_once(name: str, write: Callable[[Path], None]) -> Path:
     folder = home() / "benchmarks" / name
     if not folder.exists():
         with new_folder(folder) as scratch:
-            _write_qwen(scratch, *QWEN[name])
+            write(scratch)
     return folder
+
+
+def random_matrices(largest: int) -> Callable[..., np.ndarray]:
+    """Draws by shape. Billions of new numbers would take minutes, so each matrix is a stretch of one pool."""
+    random = np.random.default_rng(0)
+    pool = np.resize((random.standard_normal(8_000_009, np.float32) * 0.02).astype(ml_dtypes.bfloat16), largest + 2**23)
+    return lambda *shape: pool[random.integers(2**23) :][: math.prod(shape)].reshape(shape)
 
 
 def first_adapter(name: str) -> Path:
     """The adapter that our run starts from, for the peers to start from too."""
-    folder = home() / "benchmarks" / f"{name.replace('/', '-')}-adapter"
-    if not folder.exists():
+
+    def write(folder: Path) -> None:
         base = str(model(name))
         layers = _linear_layers(Architecture.from_config(model_config(base)))
-        with new_folder(folder) as scratch:
-            write_adapter(new_adapter(layers, EngineConfig(model=base)), scratch, layers)
-    return folder
+        write_adapter(new_adapter(layers, EngineConfig(model=base)), folder, layers)
+
+    return made_once(f"{name.replace('/', '-')}-adapter", write)
 
 
 def _linear_layers(architecture: Architecture) -> Shapes:
@@ -61,14 +74,7 @@ def _write_qwen(folder: Path, hidden: int, mlp: int, layers: int, heads: int, ke
     config |= {"rms_norm_eps": 1e-6, "rope_theta": 1e6, "max_position_embeddings": 131072, "eos_token_id": 2}
     (folder / "config.json").write_text(json.dumps(config, indent=2))
 
-    random, number = np.random.default_rng(0), ml_dtypes.bfloat16
-    # Drawing billions of numbers would take minutes, so each matrix is a stretch of one pool.
-    pool = np.resize((random.standard_normal(8_000_009, np.float32) * 0.02).astype(number), 151936 * hidden + 2**23)
-
-    def draw(*shape: int) -> np.ndarray:
-        start = random.integers(2**23)
-        return pool[start : start + int(np.prod(shape))].reshape(shape)
-
+    draw, number = random_matrices(151936 * hidden), ml_dtypes.bfloat16
     weights = {"model.embed_tokens.weight": draw(151936, hidden), "model.norm.weight": np.ones(hidden, number)}
     if not tied:
         weights["lm_head.weight"] = draw(151936, hidden)

@@ -26,10 +26,10 @@ CPU_CASES = [
 ]
 GPU_CASES = [
     Case("torch", "qwen-0.5b", "chat", warm_up=8, timed=16),
-    Case("torch", "qwen-0.5b", "agent", warm_up=2, timed=3),
+    Case("torch", "qwen-0.5b", "agent", warm_up=3, timed=5),
     Case("torch", "qwen-0.5b", "random-1024", warm_up=2, timed=6),
     Case("torch", "qwen-3b", "tools", warm_up=4, timed=8),
-    Case("torch", "qwen-3b", "agent", timed=2),
+    Case("torch", "qwen-3b", "agent", warm_up=2, timed=2),
     Case("torch", "qwen-0.5b", "preference", "dpo", warm_up=4, timed=8),
     Case("torch", "qwen-0.5b", "chat", "grpo", timed=2),
     Case("mlx", "qwen-0.5b", "agent", warm_up=2, timed=2, rehearsed=True),

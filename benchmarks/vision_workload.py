@@ -5,7 +5,6 @@ import json
 import re
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 from PIL import Image
 from safetensors.numpy import save_file
@@ -17,8 +16,6 @@ from workbench.data.processor import Processor
 from workbench.engines.adapter import PREFIX, A, Adapter, B, read_adapter, write_adapter
 from workbench.engines.architecture import Architecture
 from workbench.models import model_config, model_folder
-from workbench.paths import home
-from workbench.storage import new_folder
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 EPOCHS, ANSWER = 3, 8  # an example's last tokens are its answer, and the others its question
@@ -32,28 +29,25 @@ QWEN = {"qwen3-vl-2b": (2048, 6144, 28, 16, 8, 1024, 16, 24), "qwen3-vl-toy": (6
 
 
 def model(name: str) -> Path:
-    if name not in QWEN:
-        return model_folder(name)
-    folder = home() / "benchmarks" / name
-    if not folder.exists():
-        with new_folder(folder) as scratch:
-            _write_qwen(scratch, *QWEN[name])
-    return folder
+    if name in QWEN:
+        return shapes.made_once(name, lambda folder: _write_qwen(folder, *QWEN[name]))
+    return model_folder(name)
 
 
 def first_adapter(base: str) -> Path:
     """For both sides to start from: that of `shapes`, under the names that a model with a tower has."""
-    folder = (text := shapes.first_adapter(base)).with_name(f"{text.name}-seeing")
-    if not folder.exists():
+    text = shapes.first_adapter(base)
+
+    def write(folder: Path) -> None:
         prefix, given = Architecture.from_config(model_config(base)).prefix, read_adapter(text)
         weights = {name.replace(".model.layers.", f".{prefix}layers."): one for name, one in given.weights.items()}
         adapter = Adapter(given.settings, weights)
         layers = {
             name: (len(weights[PREFIX + name + B]), weights[PREFIX + name + A].shape[1]) for name in adapter.layers
         }
-        with new_folder(folder) as scratch:
-            write_adapter(adapter, scratch, layers)
-    return folder
+        write_adapter(adapter, folder, layers)
+
+    return shapes.made_once(f"{text.name}-seeing", write)
 
 
 def with_pictures(case: Case, steps: list[list[Example]]) -> list[list[Example]]:
@@ -107,11 +101,7 @@ def _write_qwen(folder: Path, *sizes: int) -> None:
 
     with torch.device("meta"):
         empty = AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(folder))
-    # Drawing billions of numbers would take minutes, so each matrix is a stretch of one pool.
-    random, number = np.random.default_rng(0), ml_dtypes.bfloat16
-    pool = np.resize((random.standard_normal(8_000_009, np.float32) * 0.02).astype(number), 151936 * hidden + 2**23)
-    weights = {
-        name: pool[random.integers(2**23) :][: one.numel()].reshape(one.shape) for name, one in empty.named_parameters()
-    }
+    draw = shapes.random_matrices(151936 * hidden)
+    weights = {name: draw(*one.shape) for name, one in empty.named_parameters()}
     weights |= {name: np.ones_like(one) for name, one in weights.items() if re.search(r"norm\d?\.weight", name)}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})

@@ -1,0 +1,3 @@
+import os
+
+THOROUGH = bool(os.environ.get("THOROUGH"))

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests import THOROUGH
 from tests.tiny import make_model
 from workbench.machine import this_machine
 
@@ -20,7 +21,7 @@ settings.load_profile("seeded")
 
 def pytest_collection_modifyitems(items):
     for item in items:
-        if item.get_closest_marker("thorough") and not os.environ.get("THOROUGH"):
+        if item.get_closest_marker("thorough") and not THOROUGH:
             item.add_marker(pytest.mark.skip("slow: set THOROUGH=1"))
 
 

@@ -14,7 +14,7 @@ from workbench.data.rows import Row
 from workbench.engines import load_engine
 from workbench.engines.protocol import Sampling
 from workbench.machine import process_peak_memory
-from workbench.training.loop import Trainer
+from workbench.training.loop import Metrics, Trainer
 
 
 def import_libraries(engine: str) -> None:
@@ -44,23 +44,30 @@ def run(case: Case, steps: list[list[Example]], settings: dict[str, Any], clock:
     values |= {"objective": "sft" if case.task == "generate" else case.task, "max_length": longest}
     config = TrainConfig.from_dict(values | settings)
     engine = load_engine(config, longest=longest)
-    trainer = Trainer(config, engine, steps[0], data=data)
     clock.notes |= {"dtype": engine.config.dtype, "packing": engine.config.packing, "peaks": [], "process_peaks": []}
 
-    clock.start()
-    for index, examples in enumerate(steps):
-        if case.task == "generate":
-            list(engine.sample(prompts[index], Sampling(case.new_tokens)))
+    if case.task == "generate":
+        clock.start()
+        for step in prompts:
+            list(engine.sample(step, Sampling(case.new_tokens)))
             clock.tick()
-        else:
-            metrics = trainer.train_step(examples)
-            clock.tick(metrics["loss"])
-            clock.notes["peaks"].append(metrics["peak_memory"])
-            clock.notes["process_peaks"].append(process_peak_memory())
-            if metrics.get("equal_groups"):
-                raise RuntimeError("a group with equal rewards was skipped, which the peer doesn't do")
-    if case.task != "generate":
-        trainer.state()  # a run's peak includes the copy that a checkpoint makes
+        return engine.peak_memory()
+
+    class OnGivenSteps(Trainer):
+        def examples(self, step: int) -> list[Example]:
+            return steps[(step - 1) % len(steps)]  # the loop reads one step ahead
+
+    def record(_: Trainer, metrics: Metrics) -> None:
+        clock.tick(metrics["loss"])
+        clock.notes["peaks"].append(metrics["peak_memory"])
+        clock.notes["process_peaks"].append(process_peak_memory())
+        if metrics.get("equal_groups"):
+            raise RuntimeError("a group with equal rewards was skipped, which the peer doesn't do")
+
+    trainer = OnGivenSteps(config, engine, steps[0], data=data)
+    clock.start()
+    trainer.fit([record])
+    trainer.state()  # a run's peak includes the copy that a checkpoint makes
     return engine.peak_memory()
 
 

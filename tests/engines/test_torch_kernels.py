@@ -15,7 +15,7 @@ from tests.engines.reference import (
 )
 from tests.tiny import make_model
 from workbench.data.packing import make_pack
-from workbench.engines.torch import flash_attention, graphs, tiled_attention, trunk_attention
+from workbench.engines.torch import flash_attention, graphs, kernels, tiled_attention, trunk_attention
 
 on_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
@@ -30,16 +30,30 @@ def test_the_tiles_that_mps_uses(family_model, family, tmp_path, monkeypatch):
 def test_padding_for_a_graph_leaves_the_tree_as_it_is():
     pack = make_pack(sample_examples())
     (call,) = flash_attention.plan_calls(pack)
-    shape = graphs._Shape(tokens=128, targets=128, segments=len(pack.parents), ancestors=384, trunk=0)
+    shape = graphs._Shape(tokens=128, targets=128, segments=len(pack.parents), ancestors=384, longest=64, trunk=0)
     tokens, _, _, _, nodes, queries, keys = np.split(
         graphs._padded(pack, call, shape), np.cumsum([128] * 4 + [512, shape.bounds])
     )
     assert tokens[: len(pack.tokens)].tolist() == pack.tokens.tolist()
     assert (queries[-1], keys[-1]) == (128, 512)
-    assert np.diff(keys).max() <= 128
+    assert np.diff(keys).max() <= 64
+    assert (np.diff(queries) <= np.diff(keys)).all()
     for segment in range(len(pack.parents)):
         seen = [node for part in pack.path(segment) for node in range(*pack.bounds[part : part + 2])]
         assert nodes[keys[segment] : keys[segment + 1]].tolist() == seen
+
+
+@pytest.mark.parametrize("rows", [1, 8, 65])
+def test_products_with_few_rows(rows):
+    torch.manual_seed(0)
+    x, weight, start = torch.randn(rows, 80)[:, :40], torch.randn(24, 40), torch.randn(rows, 24)
+    torch.testing.assert_close(kernels.multiply(x, weight), x @ weight.T)
+    torch.testing.assert_close(kernels.multiply(x, weight, onto=start.clone()), start + x @ weight.T)
+
+
+def test_the_diagonal_in_strips(family_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(tiled_attention, "_STRIP", 5)
+    assert_matches_library(trained_engine(family_model("gemma3"), "torch", block_size=16), tmp_path)
 
 
 @on_cuda

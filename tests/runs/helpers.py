@@ -9,7 +9,6 @@ from workbench.cli import main
 from workbench.machine import this_machine
 
 QUICKEST_ENGINE = this_machine().engines[0]  # MLX where it is installed, which starts sooner
-THOROUGH = bool(os.environ.get("THOROUGH"))
 _HEAVY_IMPORTS = {
     "torch": ["workbench.engines.torch.engine", "transformers.models.qwen2.modeling_qwen2"],
     "mlx": ["workbench.engines.mlx.engine", "mlx_lm.models.qwen2"],

@@ -16,7 +16,8 @@ import psutil
 import pytest
 from gradio_client import Client
 
-from tests.runs.helpers import THOROUGH, free_port, start_command, wait_for_end, wait_until
+from tests import THOROUGH
+from tests.runs.helpers import free_port, start_command, wait_for_end, wait_until
 from tests.training.helpers import assert_same_run
 from workbench.cli import main
 from workbench.runs import queue

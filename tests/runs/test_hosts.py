@@ -9,7 +9,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.runs.helpers import THOROUGH, exit_status, flags, free_port, start_command
+from tests import THOROUGH
+from tests.runs.helpers import exit_status, flags, free_port, start_command
 from tests.training.helpers import assert_same_run, curve
 from workbench import Run, train
 from workbench.machine import this_machine

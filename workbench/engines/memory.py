@@ -30,8 +30,8 @@ class _Habits:
 
 # By engine, and whether it runs on a CPU. Metal and MPS are taken to be like CUDA.
 _HABITS = {
-    ("torch", False): _Habits(libraries=64 * 2**20, kept=1.1, working=1.0, logits=8),
-    ("torch", True): _Habits(libraries=450 * 2**20, kept=1.1, working=1.0, logits=8, quantiser=200 * 2**20),
+    ("torch", False): _Habits(libraries=64 * 2**20, kept=1.1, working=1.0, logits=4),
+    ("torch", True): _Habits(libraries=450 * 2**20, kept=1.1, working=1.0, logits=4, quantiser=200 * 2**20),
     ("mlx", False): _Habits(libraries=256 * 2**20, kept=1.05, working=1.4, logits=2),
     ("mlx", True): _Habits(libraries=450 * 2**20, kept=1.6, working=1.6, logits=12),
 }
@@ -144,8 +144,8 @@ class Plan:
             backward = max(tokens * 3 * layer.attention_width, chunk * 4 * layer.mlp_width)
             matrix = 2 * layer.mlp_width * hidden if shape.bits or config.bits else 0
             working = max(working, again + backward + matrix + 2 * tokens * hidden)
-        rows = min(tokens, self.longest) * 1.5 if plain else min(tokens, self.loss_chunk)
-        loss = rows * shape.vocabulary * (habits.logits + (2 if size == 2 else 0)) + 3 * tokens * hidden * size
+        rows, logit = min(tokens, self.longest if plain else self.loss_chunk), habits.logits + (2 if size == 2 else 0)
+        loss = rows * shape.vocabulary * (logit + 8 * plain) + 3 * tokens * hidden * size
         language = tokens * kept * size * habits.kept + max(working * size * habits.working, loss)
         # A checkpoint copies the weights and both moments to main memory, which only an NVIDIA card doesn't share.
         saving = 0 if this_machine().device == "cuda" else 14 * self.trainable_parameters

@@ -14,6 +14,7 @@ from workbench.data.examples import TokenSequence
 from workbench.data.packing import Sights, common_prefix
 from workbench.engines.protocol import Sampling
 from workbench.engines.torch.graphs import Recorder
+from workbench.engines.torch.kernels import multiply
 from workbench.engines.torch.layers import Layer
 from workbench.engines.torch.pictures import Seen
 from workbench.engines.torch.plain import with_pictures
@@ -144,7 +145,8 @@ class FastDecoder:
         context = _Cached(rotation, places, length, functools.partial(self._layer_cache, rows))
         wanted = torch.tensor([count - 1], device=self._device) if count > 1 else None
         with sdpa_kernel(_KERNELS):
-            return self._stack.hidden(tokens.flatten(), context, wanted, tokens.numel(), seen) @ self._stack.head.T
+            hidden = self._stack.hidden(tokens.flatten(), context, wanted, tokens.numel(), seen)
+        return multiply(hidden, self._stack.head)
 
     def _layer_cache(self, rows: slice, layer: Layer, keys: Tensor) -> Tensor:
         if layer not in self._cache:

@@ -51,6 +51,7 @@ class _Shape(NamedTuple):
     targets: int
     segments: int
     ancestors: int  # keys that are gathered besides each segment's own
+    longest: int  # keys of one segment. Flash attention launches blocks for that many in every segment
     trunk: int
 
     def holds(self, other: "_Shape") -> bool:
@@ -67,8 +68,8 @@ class _Shape(NamedTuple):
 
     @property
     def bounds(self) -> int:
-        """With room for a segment of the spare tokens, and for as many as all keys could fill."""
-        return self.segments + 3 + self.keys // self.queries
+        """With room for as many spare segments as all keys could fill."""
+        return self.segments + 2 + self.keys // self.longest
 
 
 class _Recording:
@@ -79,7 +80,7 @@ class _Recording:
         tokens, positions, nodes, targets, key_nodes, query_bounds, key_bounds = self.inputs.split(sizes)
 
         def forward() -> tuple[Tensor, Callable[[Tensor], None]]:
-            call = Call(slice(None), key_nodes, query_bounds.int(), key_bounds.int(), shape.queries, shape.queries)
+            call = Call(slice(None), key_nodes, query_bounds.int(), key_bounds.int(), shape.longest, shape.longest)
             attention: Attention = TrunkAttention(shape.trunk, call) if shape.trunk else FlashAttention([call])
             return stack.forward(Batch(pack, tokens, positions, nodes, targets, attention), plan, 0)
 
@@ -103,7 +104,7 @@ class Graphs:
         trunk, rest = (self._trunks and split_trunk(pack)) or (0, pack)
         call, *more = plan_calls(rest)
         count, ancestors = len(pack.target_nodes), int(call.key_bounds[-1]) - len(rest.tokens)
-        needed = _Shape(tokens, count, len(pack.parents), ancestors, trunk)
+        needed = _Shape(tokens, count, len(pack.parents), ancestors, call.most_keys, trunk)
         shape = None if more else self._choose(needed, most // 20)
         if shape is None:
             return None
@@ -130,8 +131,9 @@ class Graphs:
         if not warm or len(self._recordings) == _MOST_GRAPHS or (best and (best.tokens == needed.tokens or not common)):
             return best
         tokens = needed.tokens if common else _round_up(needed.tokens + min(needed.tokens // 4, cheap))
-        targets = _round_up(min(needed.targets * 3 // 2, max(needed.targets, tokens)))
-        return _Shape(tokens, targets, 2 * needed.segments, _round_up(2 * needed.ancestors), needed.trunk)
+        targets = _round_up(min(needed.targets + min(needed.targets // 2, cheap), max(needed.targets, tokens)))
+        longest = min(_round_up(2 * needed.longest), tokens - needed.trunk)
+        return _Shape(tokens, targets, 2 * needed.segments, _round_up(2 * needed.ancestors), longest, needed.trunk)
 
 
 def _round_up(size: int) -> int:
@@ -141,23 +143,21 @@ def _round_up(size: int) -> int:
 
 
 def _padded(pack: Pack, call: Call, shape: _Shape) -> np.ndarray:
-    """Spare tokens make a segment of their own, and spare targets get weight 0.
+    """Spare targets get weight 0. Spare tokens and keys fill further segments, from which no gradient flows."""
+    key_nodes = np.arange(call.key_bounds[-1]) if call.key_nodes is None else call.key_nodes
+    spare = shape.longest * np.arange(1, shape.bounds - len(call.key_bounds) + 1)
 
-    Spare keys go to last segments without queries: the kernel then writes zeros for their gradients.
-    """
-    size = len(pack.tokens) - shape.trunk
-    key_nodes = np.append(np.arange(size) if call.key_nodes is None else call.key_nodes, np.arange(size, shape.queries))
-    spare_bounds = len(key_nodes) + shape.queries * np.arange(shape.bounds - len(call.key_bounds))
+    def pad(array: np.ndarray, length: int) -> np.ndarray:
+        return np.pad(array, (0, length - len(array)))
 
-    def pad(array: np.ndarray, length: int, value: int = 0) -> np.ndarray:
-        return np.pad(array, (0, length - len(array)), constant_values=value)
+    def extend(bounds: np.ndarray, end: int) -> np.ndarray:
+        return np.append(bounds, np.minimum(bounds[-1] + spare, end))
 
     parts = [
         *(pad(array, shape.tokens) for array in (pack.tokens, pack.positions)),
         *(pad(array, shape.targets) for array in (pack.target_nodes, pack.target_tokens)),
         np.resize(key_nodes, shape.keys),
-        pad(call.query_bounds, shape.bounds, shape.queries),
-        call.key_bounds,
-        np.minimum(spare_bounds, shape.keys),
+        extend(call.query_bounds, shape.queries),
+        extend(call.key_bounds, shape.keys),
     ]
     return np.concatenate(parts, dtype=np.int64)

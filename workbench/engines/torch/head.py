@@ -5,6 +5,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from workbench.engines.torch.kernels import multiply
+
 
 def score(hidden: Tensor, weight: Tensor, targets: Tensor, chunk: int) -> tuple[Tensor, Tensor]:
     """Each target's log-probability, and whether it is the likeliest token."""
@@ -36,7 +38,8 @@ def _chunks(hidden: Tensor, weight: Tensor, targets: Tensor, chunk: int) -> Iter
     """The rows, the log-probabilities of every token, and those of the targets."""
     for start in range(0, len(hidden), chunk):
         rows = slice(start, start + chunk)
-        every = torch.log_softmax(hidden[rows] @ weight.T, -1, dtype=torch.float32)
+        every = multiply(hidden[rows], weight).float()
+        every = torch.log_softmax(every, -1, out=None if every.is_mps else every)  # in place is untried on MPS
         yield rows, every, every.gather(1, targets[rows, None])
         del every
 

@@ -1,4 +1,4 @@
-"""The element-wise work of a layer: Liger's fused kernels on CUDA, and as few passes as PyTorch allows elsewhere."""
+"""A layer's small operations: Liger's fused kernels on CUDA, and as few passes as PyTorch allows elsewhere."""
 
 import functools
 import importlib.util
@@ -18,12 +18,25 @@ ACTIVATIONS = {
     ),
 }
 
+_FEW_ROWS = 64
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
 
 @functools.cache
 def has_liger() -> bool:
     """Triton builds its launchers with the system's C compiler."""
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     return bool(compiler and importlib.util.find_spec("liger_kernel"))
+
+
+def multiply(x: Tensor, weight: Tensor, onto: Tensor | None = None) -> Tensor:
+    """`x` times the transposed weight, added in place `onto` a tensor if one is given. Autograd must not need it."""
+    if _HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and 0 < len(x) <= _FEW_ROWS:
+        # BLAS repacks the weight for every product, which in generation takes longer than the product itself.
+        # With the operands swapped, oneDNN reads the weight once, where it lies.
+        product = torch.ops.mkldnn._linear_pointwise(weight, x.contiguous(), None, "none", [], "").T
+        return product.contiguous() if onto is None else onto.add_(product)
+    return x @ weight.T if onto is None else onto.addmm_(x, weight.T)
 
 
 def gate(both: Tensor, activation: str) -> Tensor:

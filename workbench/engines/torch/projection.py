@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from workbench.engines.torch import kernels
 from workbench.engines.torch.loading import matrix_shape
@@ -53,16 +52,19 @@ class Projection:
         """The output, and the input as A has narrowed it."""
         if self.activation:
             x = kernels.gate(x, self.activation)
-        if not (self._own and self._adapters and self._adapters.enabled):
-            return functional.linear(x, self._matrix(), self._bias), None
-        narrow, biased = torch.mm(x, self._a.T), self._bias is not None
+        adapters, shape = self._adapters, (len(x), sum(self.sizes))
+        narrow = torch.mm(x, self._a.T) if self._own and adapters and adapters.enabled else None
         if unread:
-            return x.new_zeros(()).expand(len(x), sum(self.sizes)), narrow
+            return x.new_zeros(()).expand(shape), narrow
         # The bias and LoRA go first: the large product then adds to them for free, and rounds as it does without LoRA.
-        out = x.new_empty(len(x), sum(self.sizes)) if self._bias is None else self._bias.repeat(len(x), 1)
-        for columns, ranks, b in self._parts:
-            out[:, columns].addmm_(narrow[:, ranks], b.T, beta=int(biased), alpha=self._adapters.scale)
-        return out.addmm_(x, self._matrix().T), narrow
+        if self._bias is None:
+            out = x.new_zeros(shape) if narrow is None else x.new_empty(shape)
+        else:
+            out = self._bias.repeat(len(x), 1)
+        if narrow is not None and adapters:
+            for columns, ranks, b in self._parts:
+                out[:, columns].addmm_(narrow[:, ranks], b.T, beta=int(self._bias is not None), alpha=adapters.scale)
+        return kernels.multiply(x, self._matrix(), onto=out), narrow
 
     def backward(self, x: Tensor, narrow: Tensor | None, gradient: Tensor) -> Tensor:
         """The input's gradient. Those of A and B are added in place."""

@@ -6,6 +6,7 @@ output and a log-sum of its scores, by which tiles are merged. Nothing is gather
 
 import functools
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from torch import Tensor
 from workbench.data.packing import Pack
 
 _HIDDEN = -1e30  # finite, so that a query that sees none of a tile's keys gets weight 0 and not NaN
+_STRIP = 256  # the kernels compute the hidden half of a causal tile too, so the diagonal is cut into strips of keys
 
 
 @dataclass(frozen=True)
@@ -44,15 +46,20 @@ def _cut(pack: Pack, block: int, window: int | None) -> list[_Tile]:
             ends[parent] = max(ends[parent], ends[segment])
     tiles = []
     for start, stop, end in zip(pack.bounds[:-1].tolist(), pack.bounds[1:].tolist(), ends.tolist(), strict=True):
-        for first_key in range(start, stop, block):
-            keys = slice(first_key, min(first_key + block, stop))
-            for first_query in range(first_key, end, block):
-                queries = slice(first_query, min(first_query + block, end))
-                near = np.min(pack.positions[queries]) - pack.positions[keys.stop - 1]
-                far = np.max(pack.positions[queries]) - pack.positions[first_key]
+        for keys in _slices(start, stop, block):
+            own = [(slice(strip.start, keys.stop), strip) for strip in _slices(keys.start, keys.stop, _STRIP)]
+            for rows, columns in own + [(later, keys) for later in _slices(keys.stop, end, block)]:
+                near = np.min(pack.positions[rows]) - pack.positions[columns.stop - 1]
+                far = np.max(pack.positions[rows]) - pack.positions[columns.start]
                 if window is None or near < window:
-                    tiles.append(_Tile(queries, keys, window if window and far >= window else None))
+                    tiles.append(_Tile(rows, columns, window if window and far >= window else None))
     return tiles
+
+
+def _slices(start: int, stop: int, most: int) -> list[slice]:
+    """Of about equal sizes."""
+    bounds = np.linspace(start, stop, -((start - stop) // most) + 1).astype(int).tolist()
+    return [slice(*pair) for pair in pairwise(bounds)]
 
 
 class _Attend(torch.autograd.Function):
@@ -120,10 +127,13 @@ def _cpu_backward(
     positions: Tensor,
     scale: float,
 ) -> list[Tensor]:
-    inputs = _heads_first(gradient, q, k, v, out, sums[..., 0])
-    options = _cpu_options(tile, positions, scale, q.dtype)
-    parts = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*inputs, **options)
-    return [part[0].transpose(0, 1) for part in parts]
+    # The kernel gives a thread to each key head of each row in its batch, so a key head's queries go in as rows.
+    gradient, q, out, sums = (x.unflatten(1, (k.shape[1], -1)).permute(2, 1, 0, 3) for x in (gradient, q, out, sums))
+    k, v = (x.expand(len(q), -1, -1, -1) for x in _heads_first(k, v))
+    dq, dk, dv = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
+        gradient, q, k, v, out, sums[..., 0], **_cpu_options(tile, positions, scale, q.dtype)
+    )
+    return [dq.permute(2, 1, 0, 3).flatten(1, 2), *(x.sum(0).transpose(0, 1) for x in (dk, dv))]
 
 
 def _scores(q: Tensor, k: Tensor, tile: _Tile, positions: Tensor, scale: float) -> Tensor:
