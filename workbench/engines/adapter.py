@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, for foreign adapters)
 import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
@@ -196,6 +195,8 @@ def _from_mlx_lm(folder: Path, given: dict[str, Any]) -> tuple[dict[str, Any], A
 
 
 def _read_weights(path: Path) -> Arrays:
+    import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16, for foreign adapters; here, since it takes a second)
+
     try:
         return {name: array.astype(np.float32, copy=False) for name, array in load_file(path).items()}
     except (OSError, SafetensorError) as error:

@@ -23,7 +23,7 @@ from workbench.engines.protocol import Arrays, Engine, Prompt, Sampled, Sampling
 from workbench.engines.rope import long_rope_threshold
 from workbench.engines.vision import VisionShape
 from workbench.errors import InputError, OutOfMemory
-from workbench.machine import process_peak_memory
+from workbench.machine import keep_freed_memory, process_peak_memory
 
 log = logging.getLogger(__name__)
 
@@ -135,6 +135,8 @@ class BaseEngine(ABC):
         fast = self.config.packing != "off"
         if not len(pack.target_nodes):
             return lambda: np.zeros(0, np.float32)
+        if self.device == "cpu":
+            keep_freed_memory()
         pieces = self._pieces(pack, fast)
         with self._guard():
             if fast and len(pieces) == 1:

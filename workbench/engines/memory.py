@@ -25,15 +25,16 @@ class _Habits:
     kept: float  # factor on what a layer keeps for its backward pass
     working: float  # factor on what one layer needs while it runs
     logits: float  # bytes for each logit of a loss chunk, in float32; in bf16 a rounded copy comes on top
+    saving: int  # further bytes for each trained weight while it is saved; MLX has freed its gradient by then
     quantiser: int = 0  # further bytes of the process, with quantised weights
 
 
 # By engine, and whether it runs on a CPU. Metal and MPS are taken to be like CUDA.
 _HABITS = {
-    ("torch", False): _Habits(libraries=64 * 2**20, kept=1.1, working=1.0, logits=4),
-    ("torch", True): _Habits(libraries=450 * 2**20, kept=1.1, working=1.0, logits=4, quantiser=200 * 2**20),
-    ("mlx", False): _Habits(libraries=256 * 2**20, kept=1.05, working=1.4, logits=2),
-    ("mlx", True): _Habits(libraries=450 * 2**20, kept=1.6, working=1.6, logits=12),
+    ("torch", False): _Habits(libraries=64 * 2**20, kept=1.1, working=1.0, logits=4, saving=14),
+    ("torch", True): _Habits(libraries=450 * 2**20, kept=1.1, working=1.0, logits=4, saving=14, quantiser=200 * 2**20),
+    ("mlx", False): _Habits(libraries=256 * 2**20, kept=1.05, working=1.4, logits=2, saving=8),
+    ("mlx", True): _Habits(libraries=450 * 2**20, kept=1.6, working=1.6, logits=12, saving=8),
 }
 
 
@@ -148,7 +149,7 @@ class Plan:
         loss = rows * shape.vocabulary * (logit + 8 * plain) + 3 * tokens * hidden * size
         language = tokens * kept * size * habits.kept + max(working * size * habits.working, loss)
         # A checkpoint copies the weights and both moments to main memory, which only an NVIDIA card doesn't share.
-        saving = 0 if this_machine().device == "cuda" else 14 * self.trainable_parameters
+        saving = 0 if this_machine().device == "cuda" else habits.saving * self.trainable_parameters
         return int(self._fixed_bytes + max(language, tower, saving))
 
 

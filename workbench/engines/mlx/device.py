@@ -8,8 +8,8 @@ from workbench.config.engine import EngineConfig
 
 DEVICE = "cpu" if mx.default_device() == mx.cpu else "metal" if mx.metal.is_available() else "cuda"
 
-# Freed buffers are kept for reuse, up to this share of the memory limit.
-CACHE_SHARE = 0.1
+# Freed buffers are kept for reuse, up to this share of the memory limit. On a CPU the C library reuses them better.
+CACHE_SHARE = 0.0 if DEVICE == "cpu" else 0.1
 
 
 def compiles(config: EngineConfig) -> bool:

@@ -133,8 +133,6 @@ class MlxEngine(BaseEngine):
             self._optimizer.write("gradients", {name: mx.distributed.all_sum(one) for name, one in gradients.items()})
         norm = self._optimizer.update(lr, self.steps)
         self._weights_changed()
-        if DEVICE == "cpu":  # shapes aren't padded here, so the next step could reuse few of these buffers
-            mx.clear_cache()
         return norm
 
     def _decode(self, prompts: Sequence[TokenSequence], sampling: Sampling, reference: bool) -> Decoding:

@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import ml_dtypes
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
@@ -148,5 +147,7 @@ class FullTuning(Method):
 
 def _to_numpy(array: mx.array) -> np.ndarray:
     if array.dtype == mx.bfloat16:
+        import ml_dtypes  # here, since importing it takes a second
+
         return np.array(array.view(mx.uint16), order="C").view(ml_dtypes.bfloat16)
     return np.array(array, order="C")

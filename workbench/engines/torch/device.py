@@ -1,8 +1,6 @@
 """The device, its memory, and the other workers."""
 
-import ctypes
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,8 +12,6 @@ from workbench.config.engine import EngineConfig
 from workbench.engines.memory import memory_limit
 from workbench.errors import Failure, OutOfMemory
 from workbench.machine import this_machine
-
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 class Device:
@@ -40,12 +36,6 @@ class Device:
         else:
             self.place = torch.device("cpu")
         self.worker, self.workers = self._join_workers()
-
-    def keep_freed_memory(self) -> None:
-        """glibc hands large blocks back to the system at once, and each step would fault all its pages in again."""
-        if self.place.type == "cpu" and sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-            libc.mallopt(_M_MMAP_MAX, 0)
-            libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
 
     def send(self, array: np.ndarray) -> torch.Tensor:
         """Copy to the device without waiting for the work that is queued there."""

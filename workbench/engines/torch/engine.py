@@ -139,7 +139,6 @@ class TorchEngine(BaseEngine):
         return Scores(*(tensor.cpu().numpy() for tensor in scores))
 
     def _backward(self, pack: Pack, fast: bool, weights: Weights, seed: int) -> Callable[[], np.ndarray]:
-        self._device.keep_freed_memory()
         if seen := self._see(pack.sights):
             seen.features.requires_grad_(self._features.trained)
         # Each stage is a backward pass of its own, which would otherwise wait for autograd's thread.
