@@ -7,10 +7,13 @@ from workbench.machine import GIB, this_machine
 
 
 def main() -> None:
-    arguments = race.parser(__doc__, memory_only=True).parse_args()
+    parser = race.parser(__doc__, memory_only=True)
+    parser.add_argument("--toy", action="store_true", help="use a model of two layers on a GPU too")
+    arguments = parser.parse_args()
     cases = []
     for engine in this_machine().engines:
         model, size, new_tokens = ("qwen-toy", 1, 8) if this_machine().on_cpu(engine) else ("qwen-0.5b", 4, 32)
+        model = "qwen-toy" if arguments.toy else model
         cases.append(Case(engine, model, "chat", warm_up=100, timed=900, batch_size=size))
         cases.append(Case(engine, model, "chat", "grpo", warm_up=5, timed=45, batch_size=size, new_tokens=new_tokens))
     entries, rows = [Entry(case, "ours", {}) for case in cases if race.is_chosen(case, arguments)], []

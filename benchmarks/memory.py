@@ -20,11 +20,11 @@ GPU_ROWS: list[tuple[str, int, dict[str, Any], bool]] = [
     ("qwen-7b", 8192, LEANEST | {"bits": 4}, False),
     ("qwen-7b", 12288, LEANEST | {"bits": 4}, False),
 ]
-CPU_ROWS = [("smollm2", length, LEANEST, length == 2048) for length in (1024, 2048, 4096)]
+CPU_ROWS = [("smollm2", length, LEANEST, False) for length in (2048, 3072, 4096)]
 # What lean settings and 4 bits cost in time: model, length, and the settings compared with the first.
 Timed = tuple[str, int, list[dict[str, Any]]]
 GPU_TIMED: Timed = ("qwen-3b", 8192, [{"recompute": "none"}, {"recompute": "none", "bits": 4}, LEANEST])
-CPU_TIMED: Timed = ("smollm2", 2048, [{"recompute": "none"}, {"recompute": "none", "bits": 4}, LEANEST])
+CPU_TIMED: Timed = ("smollm2", 1024, [{"recompute": "none"}, LEANEST])
 
 
 def main() -> None:
@@ -35,8 +35,8 @@ def main() -> None:
     for engine in this_machine().engines:
         on_cpu = this_machine().on_cpu(engine)
         for model, length, settings, with_peer in CPU_ROWS if on_cpu else GPU_ROWS:
-            # Two steps, since the optimizer's moments exist only after the first.
-            case = Case(engine, model, f"random-{length}", timed=1, batch_size=1)
+            # Two steps, since the optimizer's moments exist only after the first. A CPU has time for one.
+            case = Case(engine, model, f"random-{length}", warm_up=int(not on_cpu), timed=1, batch_size=1)
             sized.append(_ours(case, settings))
             if with_peer:
                 lean = PEER_LEANEST[engine] | {"dtype": choose_dtype("auto", engine), "bits": settings.get("bits")}

@@ -26,6 +26,14 @@ def test_packing_and_the_cut_into_packs(engine_name, tiny_model, packing, budget
     assert_matches_library(trained_engine(tiny_model, engine_name, packing=packing), tmp_path, budget=budget)
 
 
+@pytest.mark.parametrize("family", ["gemma3", "deepseek_v3"])
+def test_sequences_of_one_length(engine_name, family_model, family, tmp_path):
+    """MLX attends to them in one call."""
+    random = np.random.default_rng(0)
+    examples = [Example((TokenSequence(random.integers(3, 100, size), np.ones(size)),)) for size in [30] * 5 + [9]]
+    assert_matches_library(trained_engine(family_model(family), engine_name, chunk_size=100), tmp_path, examples)
+
+
 @pytest.mark.parametrize("family", ["gpt2", "starcoder2"])
 @pytest.mark.parametrize("recompute", ["none", "all"])
 def test_other_families_train_unpacked_and_say_so(engine_name, family_model, family, recompute, tmp_path, caplog):

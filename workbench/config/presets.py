@@ -12,13 +12,12 @@ PRESETS: dict[str, dict[str, Any]] = {
     "Thorough: up to three passes, larger adapter": {"epochs": 3, "rank": 32, "patience": 3},
     "Long logs: 16k tokens, 4-bit model": {"bits": 4, "max_length": 16384, "batch_size": 2},
     "Preferences: better and worse answers (DPO)": {"objective": "dpo"},
-    "Quick rewards: a bare number, as in find-the-number (GRPO)": {
+    "Quick rewards: the right number, as in find-the-number (GRPO)": {
         "objective": "grpo",
-        "reward": ("final_number", "length:2"),
-        "max_new_tokens": 12,
-        "batch_size": 4,
-        "steps": 16,
-        "lr": 5e-4,
+        "reward": ("final_number",),
+        "max_new_tokens": 8,
+        "steps": 24,
+        "lr": 3e-4,
     },
     "Rewards: answers that can be checked (GRPO)": {"objective": "grpo", "reward": ("final_number",), "batch_size": 4},
 }

@@ -15,6 +15,7 @@ from workbench.models import model_config
 
 Recomputed = Literal["none", "attention", "mlp", "all"]
 _LEAST_CHUNK = 256
+_PLANNED_SHARE = 0.95  # of the limit, since the estimate may be a little low
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,10 @@ class Plan:
     chunk_size: int
     loss_chunk: int
 
+    @property
+    def room(self) -> float:
+        return self.limit * _PLANNED_SHARE
+
     def recomputed(self, tokens: int) -> tuple[Recomputed, ...]:
         """What each layer computes again, for a pack of this size. `auto` recomputes as few layers as will fit."""
         layers = self.architecture.layers
@@ -62,7 +67,7 @@ class Plan:
             return tuple("all" if index < count else "none" for index in range(len(layers)))
 
         def fits(count: int) -> bool:
-            return self._bytes(tokens, first(count)) <= self.limit
+            return self._bytes(tokens, first(count)) <= self.room
 
         return first(0 if fits(0) else bisect.bisect_left(range(len(layers)), True, key=fits))
 
@@ -131,7 +136,7 @@ class Plan:
         size, hidden = _number_size(config), shape.hidden
         plain = config.packing == "off" or not shape.has_fast_path
         fused = config.method == "lora" and not config.dropout and not plain
-        kept = working = tower = 0.0
+        kept = layers = tower = 0.0
         if shape.vision:  # a pack's features, and their gradient
             kept = 2 * len(shape.vision.taps) * hidden
             tower = shape.vision.working_bytes(config, self.longest, this_machine().on_cpu(config.engine))
@@ -144,10 +149,12 @@ class Plan:
             again = tokens * attention * (mode in ("attention", "all")) + chunk * mlp * (mode in ("mlp", "all"))
             backward = max(tokens * 3 * layer.attention_width, chunk * 4 * layer.mlp_width)
             matrix = 2 * layer.mlp_width * hidden if shape.bits or config.bits else 0
-            working = max(working, again + backward + matrix + 2 * tokens * hidden)
+            # By a layer's turn in the backward pass, those above it have freed what they kept.
+            working = again + backward + matrix + 2 * tokens * hidden
+            layers = max(layers, (tokens * kept * habits.kept + working * habits.working) * size)
         rows, logit = min(tokens, self.longest if plain else self.loss_chunk), habits.logits + (2 if size == 2 else 0)
         loss = rows * shape.vocabulary * (logit + 8 * plain) + 3 * tokens * hidden * size
-        language = tokens * kept * size * habits.kept + max(working * size * habits.working, loss)
+        language = max(layers, tokens * kept * size * habits.kept + loss)
         # A checkpoint copies the weights and both moments to main memory, which only an NVIDIA card doesn't share.
         saving = 0 if this_machine().device == "cuda" else habits.saving * self.trainable_parameters
         return int(self._fixed_bytes + max(language, tower, saving))
@@ -188,7 +195,7 @@ def make_plan(config: EngineConfig, architecture: Architecture, longest: int, sh
         loss_chunk = config.loss_chunk or min(chunk // 4, 1024)
         sizes = config.block_size or min(chunk, 1024), config.chunk_size or chunk, loss_chunk
         plan = Plan(config, architecture, longest, limit, config.recompute, longest, *sizes)
-        if chunk == _LEAST_CHUNK or plan.peak(max(longest, chunk)) <= limit:
+        if chunk == _LEAST_CHUNK or plan.peak(max(longest, chunk)) <= plan.room:
             break
         chunk //= 2
     if config.pack_tokens:
@@ -201,7 +208,7 @@ def make_plan(config: EngineConfig, architecture: Architecture, longest: int, sh
 
 def _most_tokens(plan: Plan, wanted: int) -> int:
     lengths = range(plan.longest, max(wanted, plan.longest) + 1)
-    fitting = bisect.bisect_right(lengths, plan.limit, key=plan.peak)
+    fitting = bisect.bisect_right(lengths, plan.room, key=plan.peak)
     return lengths[max(fitting - 1, 0)]
 
 

@@ -1,5 +1,7 @@
 """Attention over a prefix tree: each block against its ancestors and itself, in the kernel's causal mode."""
 
+import functools
+import math
 from collections.abc import Sequence
 
 import mlx.core as mx
@@ -7,7 +9,7 @@ import mlx.core as mx
 from workbench.engines.memory import Plan
 from workbench.engines.mlx.device import DEVICE
 from workbench.engines.mlx.kernels import causal_attention
-from workbench.engines.mlx.layout import Block, Chunk, assemble, bucket_unit, round_up
+from workbench.engines.mlx.layout import Block, Chunk, assemble, bucket_unit, round_up, stacked
 
 # Without a fused kernel, no more than this many scores of a head wait to be evaluated.
 PENDING_SCORES = 1 << 20
@@ -32,10 +34,10 @@ class TreeAttention:
         """From the chunk's queries, keys and values, the outputs of the given blocks."""
         self.remember(chunk, inputs)
         queries, _, values = inputs
-        parts = []
+        blocks, parts = _stacked(blocks, queries), []
         for block in blocks:
             own = self._inputs(block, queries)
-            parts.append(self._attend(*own))
+            parts.append(self._attend_each(block.sequences, *own))
             self._bound_memory(own, parts)
         return assemble(blocks, parts, (*queries.shape[:2], values.shape[2]), queries.dtype)
 
@@ -43,10 +45,11 @@ class TreeAttention:
         self, chunk: Chunk, blocks: Sequence[Block], inputs: Sequence[mx.array], cotangent: mx.array
     ) -> list[mx.array]:
         self.gradients = self.gradients or [mx.zeros(whole.shape, mx.float32) for whole in self.memory]
-        queries, parts = inputs[0], []
+        queries, blocks, parts = inputs[0], _stacked(blocks, inputs[0]), []
         for block in blocks:
             own = self._inputs(block, queries)
-            _, (of_queries, *of_memory) = mx.vjp(self._attend, own, [cotangent[block.rows]])
+            attend = functools.partial(self._attend_each, block.sequences)
+            _, (of_queries, *of_memory) = mx.vjp(attend, own, [cotangent[block.rows]])
             parts.append(of_queries)
             self._add(block, of_memory)
             self._bound_memory(own, [parts, self.gradients])
@@ -67,6 +70,13 @@ class TreeAttention:
                 for whole, part in zip(self.gradients, gradients, strict=True)
             ]
             start += len(span)
+
+    def _attend_each(self, sequences: int, *inputs: mx.array) -> mx.array:
+        """Several sequences go through one call, as more heads."""
+        if sequences == 1:
+            return self._attend(*inputs)
+        mixed = self._attend(*(mx.unflatten(x, 0, (sequences, -1)).swapaxes(0, 1).flatten(1, 2) for x in inputs))
+        return mx.unflatten(mixed, 1, (sequences, -1)).swapaxes(0, 1).flatten(0, 1)
 
     def _attend(self, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
         if not _goes_to_cudnn(queries):
@@ -95,6 +105,10 @@ def best_block_size(plan: Plan) -> int:
         return min(plan.block_size, 64)
     fused = plan.config.dtype != "float32" and plan.architecture.family not in ("gemma3", "deepseek_v3", "qwen3_5")
     return plan.chunk_size if fused else plan.block_size
+
+
+def _stacked(blocks: Sequence[Block], queries: mx.array) -> list[Block]:
+    return stacked(blocks, math.inf if _goes_to_cudnn(queries) else PENDING_SCORES)
 
 
 def _goes_to_cudnn(queries: mx.array) -> bool:

@@ -94,6 +94,7 @@ class Pass:
         of_wanted = mx.zeros((ends[-1], of_targets.shape[1]), of_targets.dtype).at[self._places].add(of_targets)
         cotangents = mx.split(of_wanted, ends[:-1]) if len(ends) > 1 else [of_wanted]
         del head, of_targets, of_wanted
+        self._pace(cotangents)  # or the head's temporaries would add to those of the last layer
 
         seen, of_features = self._seen, mx.array(0.0)
         for index in reversed(range(first, len(staged.layers))):

@@ -12,11 +12,12 @@ from workbench.data.packing import Pack
 
 @dataclass(frozen=True)
 class Block:
-    """Consecutive nodes of one segment."""
+    """Consecutive nodes of one segment, or once `stacked`, of several that start a sequence."""
 
     nodes: range
     rows: slice  # where they are in their chunk
     ancestors: tuple[range, ...]  # the nodes that lead to the first one, from the root down
+    sequences: int = 1
 
     @property
     def previous(self) -> int:
@@ -66,6 +67,20 @@ def cut(pack: Pack, chunk_size: int, block_size: int, pad: bool) -> tuple[list[C
         placed += len(wanted)
         chunks.append(Chunk(range(start, stop), tokens, positions, blocks, wanted, _holding(blocks, own)))
     return chunks, places[target_rows]
+
+
+def stacked(blocks: Sequence[Block], most_scores: float) -> list[Block]:
+    """Neighbours of one length that have no ancestors become one block, which spares a GPU most of its launches."""
+    joined: list[Block] = []
+    for block in blocks:
+        last, size = joined[-1] if joined else block, len(block.nodes)
+        roots = not (last.ancestors or block.ancestors) and last.nodes.stop == block.nodes.start
+        if roots and len(last.nodes) == last.sequences * size and (last.sequences + 1) * size**2 <= most_scores:
+            nodes, rows = range(last.nodes.start, block.nodes.stop), slice(last.rows.start, block.rows.stop)
+            joined[-1] = Block(nodes, rows, (), last.sequences + 1)
+        else:
+            joined.append(block)
+    return joined
 
 
 def bucket(count: int) -> int:
