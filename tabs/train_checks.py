@@ -75,7 +75,7 @@ class DryRun:
 
     def wire(self, button: gr.Button, config: ReadConfig, fields: Widgets, fixes: Fixes) -> None:
         def measure(call: Call, *shown: Any) -> dict[Any, Any]:
-            measured = call("workbench.runs.fit:dry_run", config(*shown))
+            measured = call("workbench.runs.dry_run:dry_run", config(*shown))
             verdict = views.note(f"Dry run. {measured}", "good" if measured.fits else "warning")
             return {self._job.status: verdict, **fixes.offer(measured.remedies)}
 

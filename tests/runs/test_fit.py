@@ -10,6 +10,7 @@ from workbench.config.train import TrainConfig
 from workbench.engines.base import BaseEngine
 from workbench.errors import OutOfMemory
 from workbench.runs import fit
+from workbench.runs.dry_run import dry_run
 from workbench.runs.execute import execute
 from workbench.runs.folder import Run, all_runs
 from workbench.training.loop import Trainer
@@ -120,4 +121,4 @@ def test_a_dry_run_that_does_not_fit_says_so(config, monkeypatch, capsys):
         raise OutOfMemory("No room.")
 
     monkeypatch.setattr(BaseEngine, "forward_backward", run_out)
-    assert "ran out of memory" in str(fit.dry_run(config))
+    assert "ran out of memory" in str(dry_run(config))

@@ -10,6 +10,7 @@ from tests.tiny import make_model, picture_bytes
 from tests.training.helpers import assert_same_run, curve
 from workbench import InputError, Trainer, resume, train
 from workbench.runs import fit
+from workbench.runs.dry_run import dry_run
 
 ANSWERS = ["good", "city"]
 
@@ -83,7 +84,7 @@ def test_the_fit_check_counts_a_pictures_tokens(config):
     config = config.replace(data="team-badges", steps=2)
     small, large = (fit.advise(config.replace(image_size=size)).longest for size in (16, 48))
     assert large - small == 36  # nine more tiles of four tokens
-    assert fit.dry_run(config).peak_memory
+    assert dry_run(config).peak_memory
 
 
 def test_a_bad_sample_picture_is_refused_before_training(config, tiny_model, files):

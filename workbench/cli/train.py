@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from workbench.runs.fit import dry_run
+    from workbench.runs.dry_run import dry_run
     from workbench.runs.launch import run_in_foreground
     from workbench.runs.start import new_run, settings_in
 
