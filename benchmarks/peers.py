@@ -11,6 +11,7 @@ Settings = dict[str, Any]
 def sweep(case: Case) -> list[Settings]:
     machine = this_machine()
     on_cpu, long = machine.on_cpu(case.engine), case.workload == "agent"
+    small_batches = long or (on_cpu and not _has_equal_lengths(case))
     # Where the chip has no bf16 arithmetic, bf16 is many times slower, so "defaults" get float32 there too.
     fast_bfloat16 = machine.bfloat16 and not (on_cpu and case.engine == "mlx")
     dtype = "bfloat16" if fast_bfloat16 else "float32"
@@ -18,18 +19,22 @@ def sweep(case: Case) -> list[Settings]:
         tried: list[Settings] = []
     elif case.engine == "mlx":
         keep_buffers = {"clear_cache_threshold": machine.memory // 2}  # by default it frees them after every batch
-        tried = [keep_buffers | {"micro_batch": size} for size in ((1, 2) if on_cpu or long else (8, 4))]
+        tried = [keep_buffers | {"micro_batch": size} for size in ((1, 2) if small_batches else (8, 4))]
     else:
         tried = _trl_on_cpu(case, fast_bfloat16) if on_cpu else _trl_on_gpu(case, long, machine.device == "cuda")
     return [{"dtype": dtype} | settings for settings in [*tried, {}]]
 
 
+def _has_equal_lengths(case: Case) -> bool:
+    return case.workload.startswith("random-")
+
+
 def _trl_on_cpu(case: Case, has_bfloat16: bool) -> list[Settings]:
     plain = {"gradient_checkpointing": False, "pad_to_multiple_of": None}
-    sizes = {"sft": (1, 2), "dpo": (1,), "grpo": (8, 2)}[case.task]
+    sizes = {"sft": (8, 4) if _has_equal_lengths(case) else (1, 2), "dpo": (1,), "grpo": (8, 2)}[case.task]
     tried = [plain | {"micro_batch": size} for size in sizes]
     if case.task == "sft":
-        tried += [plain | {"micro_batch": 2, "padding_free": True}]
+        tried += [plain | {"micro_batch": max(sizes), "padding_free": True}]
     return tried + ([tried[0] | {"dtype": "float32"}] if has_bfloat16 else [])
 
 

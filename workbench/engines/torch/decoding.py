@@ -46,9 +46,17 @@ def pick(logits: Tensor, sampling: Sampling, random: torch.Generator) -> Tensor:
     shares = logits.softmax(-1)
     if sampling.top_p < 1:
         shares[:, 1:] *= shares.cumsum(-1)[:, :-1] < sampling.top_p
-    # The winner of a race between exponential clocks; unlike multinomial, this doesn't wait for the device.
-    chosen = shares.div_(torch.empty_like(shares).exponential_(generator=random).clamp_(min=1e-30)).argmax(-1)
+    chosen = _draw(shares, random)
     return chosen if order is None else order.gather(1, chosen[:, None])[:, 0]
+
+
+def _draw(shares: Tensor, random: torch.Generator) -> Tensor:
+    if shares.is_cpu:  # where a random number for every token would take a twentieth of a GRPO step
+        sums = shares.cumsum(-1)
+        points = (1 - torch.rand(len(sums), 1, generator=random)) * sums[:, -1:]
+        return torch.searchsorted(sums, points)[:, 0].clamp_(max=sums.shape[1] - 1)
+    # The winner of a race between exponential clocks; unlike multinomial, this doesn't wait for the device.
+    return shares.div_(torch.empty_like(shares).exponential_(generator=random).clamp_(min=1e-30)).argmax(-1)
 
 
 class FastDecoder:
