@@ -14,6 +14,7 @@ from workbench.machine import GIB, choose_dtype, choose_engine, host_memory, thi
 from workbench.models import model_config
 
 Recomputed = Literal["none", "attention", "mlp", "all"]
+_MIB = 2**20
 _LEAST_CHUNK = 256
 _PLANNED_SHARE = 0.95  # of the limit, since the estimate may be a little low
 
@@ -24,7 +25,8 @@ class _Habits:
 
     libraries: int  # bytes of the process itself on a CPU, and of workspaces on a GPU
     kept: float  # factor on what a layer keeps for its backward pass
-    working: float  # factor on what one layer needs while it runs
+    working: float  # factor on what one layer needs for the whole pack while it runs
+    chunked: float  # and on what it needs for a chunk; on a GPU, MLX may have two under way
     logits: float  # bytes for each logit of a loss chunk, in float32; in bf16 a rounded copy comes on top
     saving: int  # further bytes for each trained weight while it is saved; MLX has freed its gradient by then
     quantiser: int = 0  # further bytes of the process, with quantised weights
@@ -32,10 +34,10 @@ class _Habits:
 
 # By engine, and whether it runs on a CPU. Metal and MPS are taken to be like CUDA.
 _HABITS = {
-    ("torch", False): _Habits(libraries=64 * 2**20, kept=1.1, working=1.0, logits=4, saving=14),
-    ("torch", True): _Habits(libraries=450 * 2**20, kept=1.1, working=1.0, logits=4, saving=14, quantiser=200 * 2**20),
-    ("mlx", False): _Habits(libraries=256 * 2**20, kept=1.05, working=1.4, logits=2, saving=8),
-    ("mlx", True): _Habits(libraries=450 * 2**20, kept=1.6, working=1.6, logits=12, saving=8),
+    ("torch", False): _Habits(64 * _MIB, kept=1.1, working=1.0, chunked=1.0, logits=4, saving=14),
+    ("torch", True): _Habits(450 * _MIB, kept=1.1, working=1.0, chunked=1.0, logits=4, saving=14, quantiser=200 * _MIB),
+    ("mlx", False): _Habits(256 * _MIB, kept=1.05, working=1.0, chunked=3.0, logits=2, saving=8),
+    ("mlx", True): _Habits(450 * _MIB, kept=1.6, working=1.6, chunked=1.6, logits=12, saving=8),
 }
 
 
@@ -125,8 +127,9 @@ class Plan:
         bits = self.architecture.bits or config.bits
         quantised = (bits + 0.5) / 8 if bits else size
         weights = embeddings * size + linear * quantised + experts * (quantised if config.engine == "mlx" else size)
-        # Masters, gradients and two moments in float32, and in bf16 working copies of the first two.
-        trained = self.trainable_parameters * (16 + (4 if size == 2 else 0))
+        # Masters, gradients and two moments in float32. In bf16 the weights have a copy, and on PyTorch the gradients.
+        copies = 0 if size == 4 else 2 if config.engine == "mlx" else 4
+        trained = self.trainable_parameters * (16 + copies)
         seeing = self.architecture.vision.held_bytes(config, self.limit) if self.architecture.vision else 0
         process = self._habits.libraries + (self._habits.quantiser if bits else 0)
         return process + trained + seeing + (0 if config.method == "full" else weights)
@@ -146,12 +149,14 @@ class Plan:
             mlp = (2 * hidden + 2 * layer.mlp_width) * (1 if fused else 2.2)
             kept += {"none": attention + mlp, "attention": hidden + mlp, "mlp": attention + hidden, "all": hidden}[mode]
             chunk = tokens if plain else min(tokens, self.chunk_size)
-            again = tokens * attention * (mode in ("attention", "all")) + chunk * mlp * (mode in ("mlp", "all"))
-            backward = max(tokens * 3 * layer.attention_width, chunk * 4 * layer.mlp_width)
             matrix = 2 * layer.mlp_width * hidden if shape.bits or config.bits else 0
+            whole = tokens * (attention * (mode in ("attention", "all")) + 2 * hidden) * habits.working
+            chunked = (chunk * mlp * (mode in ("mlp", "all")) + matrix) * habits.chunked
+            backward = max(
+                tokens * 3 * layer.attention_width * habits.working, chunk * 4 * layer.mlp_width * habits.chunked
+            )
             # By a layer's turn in the backward pass, those above it have freed what they kept.
-            working = again + backward + matrix + 2 * tokens * hidden
-            layers = max(layers, (tokens * kept * habits.kept + working * habits.working) * size)
+            layers = max(layers, (tokens * kept * habits.kept + whole + chunked + backward) * size)
         rows, logit = min(tokens, self.longest if plain else self.loss_chunk), habits.logits + (2 if size == 2 else 0)
         loss = rows * shape.vocabulary * (logit + 8 * plain) + 3 * tokens * hidden * size
         language = max(layers, tokens * kept * size * habits.kept + loss)
