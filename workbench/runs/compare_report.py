@@ -192,9 +192,9 @@ def _method(comparison: Comparison, same_steps: bool) -> str:
     checked = "took the same steps" if same_steps else "did NOT take the same steps: the data changed meanwhile"
     return (
         f"{base.objective.upper()} on {', '.join(Path(source).name for source in base.data)}: {adapter}, {base.dtype}, "
-        f"{f'{base.steps} steps' if base.steps else f'{base.epochs:g} epochs'} of {base.batch_size} examples, "
+        f"{f'{base.steps} steps' if base.steps else f'{base.epochs:g} epochs'} at batch size {base.batch_size}, "
         f"seed {base.seed}. Each cell ran in its own process. Finished cells of one model and length {checked}. "
-        f"Timings leave out validation and the first {grid.untimed_steps} of the steps. "
+        f"Timings leave out validation and start at step {grid.untimed_steps + 1}. "
         f"Machine: {this_machine().name}; {', '.join(f'{name} {metadata.version(name)}' for name in libraries)}."
     )
 
