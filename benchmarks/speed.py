@@ -20,7 +20,7 @@ ENGINES: tuple[EngineName, ...] = ("torch", "mlx")
 CPU_CASES = [
     *(Case(engine, "smollm2", workload, warm_up=0, timed=2) for workload in ("tools", "chat") for engine in ENGINES),
     *(Case(engine, "smollm2", "random-64", warm_up=0, timed=2) for engine in ENGINES),
-    *(Case(engine, "smollm2", "chat", "generate", batch_size=1, timed=2, new_tokens=48) for engine in ENGINES),
+    *(Case(engine, "smollm2", "chat", "generate", batch_size=1, timed=6, new_tokens=48) for engine in ENGINES),
     Case("torch", "smollm2", "preference", "dpo", warm_up=0, timed=2, batch_size=1),
     Case("torch", "smollm2", "chat", "grpo", warm_up=0, timed=2, batch_size=1, new_tokens=32),
 ]

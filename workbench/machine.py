@@ -47,10 +47,14 @@ def this_machine() -> Machine:
     if card := _nvidia_card():
         name, mebibytes, capability = card
         return Machine("cuda", name, mebibytes * 2**20, engines, capability >= 8)
-    cpuinfo = Path("/proc/cpuinfo")
-    flags = cpuinfo.read_text().split() if cpuinfo.exists() else []
-    bfloat16 = "amx_bf16" in flags or "avx512_bf16" in flags
+    bfloat16 = bool(cpu_features() & {"amx_bf16", "avx512_bf16"})
     return Machine("cpu", f"CPU, {psutil.cpu_count(logical=False)} cores", host_memory(), engines, bfloat16)
+
+
+def cpu_features() -> set[str]:
+    """The words in which Linux describes the CPU: its maker, its instructions and more."""
+    cpuinfo = Path("/proc/cpuinfo")
+    return set(cpuinfo.read_text().split()) if cpuinfo.exists() else set()
 
 
 def host_memory() -> int:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from workbench.machine import cpu_features
+
 ACTIVATIONS = {
     "silu": (functional.silu, torch.ops.aten.silu_backward.grad_input),
     "gelu_pytorch_tanh": (
@@ -18,7 +20,8 @@ ACTIVATIONS = {
     ),
 }
 
-_FEW_ROWS = 64
+# Where oneDNN beats BLAS. For a single row, BLAS is the faster on Intel's chips.
+_FEW_ROWS = range(2 if "GenuineIntel" in cpu_features() else 1, 65)
 _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
@@ -31,7 +34,7 @@ def has_liger() -> bool:
 
 def multiply(x: Tensor, weight: Tensor, onto: Tensor | None = None) -> Tensor:
     """`x` times the transposed weight, added in place `onto` a tensor if one is given. Autograd must not need it."""
-    if _HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and 0 < len(x) <= _FEW_ROWS:
+    if _HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and len(x) in _FEW_ROWS:
         # BLAS repacks the weight for every product, which in generation takes longer than the product itself.
         # With the operands swapped, oneDNN reads the weight once, where it lies.
         product = torch.ops.mkldnn._linear_pointwise(weight, x.contiguous(), None, "none", [], "").T
@@ -80,6 +83,8 @@ def rotate(queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor) -> tuple[Ten
         return queries.transpose(1, 2).squeeze(0), keys.transpose(1, 2).squeeze(0)
     half = cos.shape[-1] // 2
     cos, sin = cos[:, None, :half], sin[:, None, :half]
+    if not torch.is_grad_enabled():
+        return _turn(queries, cos, sin, 1), _turn(keys, cos, sin, 1)
     return _Rotate.apply(queries, cos, sin), _Rotate.apply(keys, cos, sin)
 
 
