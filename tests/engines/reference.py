@@ -1,6 +1,7 @@
 """What the engines are held against: each sequence alone, through transformers and PEFT with nothing of ours."""
 
 import copy
+import re
 
 import numpy as np
 import torch
@@ -68,8 +69,18 @@ def library_model(engine, folder):
     config = AutoConfig.for_model(**copy.deepcopy(engine.model_config))
     base = maker.from_pretrained(engine.config.model, config=config, dtype=torch.float32)
     for name, weight in engine.base_weights():
-        base.get_parameter(name).data = torch.tensor(weight)
+        _place_of(base, name).copy_(torch.tensor(weight))
     return PeftModel.from_pretrained(base, folder, is_trainable=True).eval()
+
+
+def _place_of(model, name):
+    """Of a checkpoint's weight. In memory, transformers stacks the experts, and joins their gates and ups."""
+    if not (match := re.fullmatch(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", name)):
+        return model.get_parameter(name).data
+    experts, number, kind = model.get_submodule(match[1]), int(match[2]), match[3]
+    return (
+        experts.down_proj.data[number] if kind == "down" else experts.gate_up_proj.data[number].chunk(2)[kind == "up"]
+    )
 
 
 def library_logits(model, sequence):

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 from tests.engines.reference import assert_matches_library, assert_same, engine_pass, sample_examples, trained_engine
 from tests.tiny import make_model
@@ -71,6 +72,17 @@ def test_recomputation(engine_name, family_model, recompute, tmp_path):
 )
 def test_methods(engine_name, family_model, settings, tmp_path):
     assert_matches_library(trained_engine(family_model("qwen3"), engine_name, **settings), tmp_path)
+
+
+@pytest.mark.parametrize(("family", "bits"), [("qwen3_moe", 4), ("qwen3_moe", 8), ("deepseek_v3", 4)])
+def test_quantised_experts(engine_name, family_model, family, bits, tmp_path):
+    engine = trained_engine(family_model(family), engine_name, bits=bits, recompute="all", **SMALL_PIECES)
+    original, weights = load_file(family_model(family) / "model.safetensors"), dict(engine.base_weights())
+    experts = [name for name in original if ".experts." in name]
+    assert experts and not any(".experts." in name for name in engine.linear_layers())
+    for name in experts:
+        assert 0.001 < np.linalg.norm(weights[name] - original[name]) / np.linalg.norm(original[name]) < 0.12
+    assert_matches_library(engine, tmp_path)
 
 
 def test_full_fine_tuning_with_tied_embeddings(engine_name, tiny_model, tmp_path):

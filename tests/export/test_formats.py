@@ -126,6 +126,11 @@ def test_a_quantised_run_merges_onto_the_weights_it_was_trained_against(trained,
     assert result.verified
 
 
+def test_quantised_experts_are_merged_as_they_were_trained_against(trained, engine_name):
+    result = export(trained(engine=engine_name, family="qwen3_moe", bits=4), ExportConfig(format="merged"))
+    assert result.verified and all(check.error < 1e-3 for check in result.checks if check.tokens)
+
+
 @pytest.mark.parametrize("format", ["peft", MLX])
 def test_the_adapter_of_a_quantised_run_is_measured_on_the_unquantised_base(trained, engine_name, format):
     result = export(trained(engine=engine_name, bits=4), ExportConfig(format=format))

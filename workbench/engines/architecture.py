@@ -39,6 +39,11 @@ class Architecture:
     def has_fast_path(self) -> bool:
         return self.family in FAST_FAMILIES
 
+    @property
+    def torch_quantises_experts(self) -> bool:
+        """Other families lay their experts out in other ways, and a quantised checkpoint is used as it is."""
+        return self.has_fast_path and not self.bits
+
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "Architecture":
         """Exact for the fast families. Any other is taken to be built like Llama, which serves for estimates."""

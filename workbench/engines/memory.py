@@ -126,7 +126,8 @@ class Plan:
         embeddings, linear, experts = self._parameters()
         bits = self.architecture.bits or config.bits
         quantised = (bits + 0.5) / 8 if bits else size
-        weights = embeddings * size + linear * quantised + experts * (quantised if config.engine == "mlx" else size)
+        expert = quantised if config.engine == "mlx" or self.architecture.torch_quantises_experts else size
+        weights = embeddings * size + linear * quantised + experts * expert
         # Masters, gradients and two moments in float32. In bf16 the weights have a copy, and on PyTorch the gradients.
         copies = 0 if size == 4 else 2 if config.engine == "mlx" else 4
         trained = self.trainable_parameters * (16 + copies)

@@ -1,6 +1,8 @@
 """Loading the frozen model with transformers."""
 
 import json
+import logging
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +15,15 @@ from transformers.pytorch_utils import Conv1D
 from workbench.config.engine import EngineConfig
 from workbench.data.processor import takes_pictures
 from workbench.engines.adapter import layer_index
+from workbench.engines.architecture import Architecture
+from workbench.engines.torch.experts import QuantisedExperts, quantising_experts
 from workbench.engines.torch.quantised import QuantisedLinear, bitsandbytes_config, replace_quantised
 from workbench.engines.vision import part_of
 from workbench.errors import InputError
 from workbench.model_code import require_consent
 from workbench.models import text_config
 
+log = logging.getLogger(__name__)
 _NOT_QUANTISED = ["lm_head", "model.visual", "model.vision_model", "model.connector"]
 
 
@@ -50,8 +55,10 @@ def load_model(config: EngineConfig, folder: Path, described: dict[str, Any], de
         options["quantization_config"] = bitsandbytes_config(config.bits, dtype)
         if sees:
             options["quantization_config"].llm_int8_skip_modules = _NOT_QUANTISED
+    bits = _bits_of_experts(config, Architecture.from_config(described))
     try:
-        model, report = maker.from_pretrained(folder, output_loading_info=True, **options)
+        with quantising_experts(bits) if bits else nullcontext() as install_experts:
+            model, report = maker.from_pretrained(folder, output_loading_info=True, **options)
     except (SafetensorError, OSError) as error:
         raise InputError(config.model, f"its weights can't be read ({error})", "Download them again.") from None
     except ImportError as error:
@@ -60,12 +67,24 @@ def load_model(config: EngineConfig, folder: Path, described: dict[str, Any], de
         what = f"its files lack {len(report['missing_keys'])} weights, such as {min(report['missing_keys'])}"
         raise InputError(config.model, what, "Download it again, or choose a causal language model.")
     replace_quantised(model, dtype)
+    if install_experts:
+        install_experts(model)
     return _frozen(model)
+
+
+def _bits_of_experts(config: EngineConfig, architecture: Architecture) -> int | None:
+    if not (config.bits and any(layer.experts for layer in architecture.layers)):
+        return None
+    if not architecture.torch_quantises_experts:
+        log.warning("On PyTorch, this model's stacked experts stay unquantised. --engine mlx quantises them.")
+        return None
+    return config.bits
 
 
 def linear_layers(model: nn.Module, sees: bool) -> dict[str, nn.Module]:
     """Those inside the language model's layers, and the tower's and projector's, in their order."""
     inside = set(model.get_decoder().modules())
+    inside -= {layer for module in inside if isinstance(module, QuantisedExperts) for layer in module.modules()}
     return {
         name: module
         for name, module in model.named_modules()

@@ -1,5 +1,6 @@
 """Linear layers in 4 or 8 bits. bitsandbytes quantises them; we dequantise one at a time and multiply in full."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,8 +21,21 @@ def replace_quantised(model: nn.Module, dtype: torch.dtype) -> None:
             model.set_submodule(name, QuantisedLinear(module, dtype))
 
 
+def quantise(matrix: Tensor, bits: int) -> "QuantisedLinear":
+    """As transformers quantises a linear layer: bitsandbytes' parameters do it when they are moved to a device."""
+    from bitsandbytes.nn import Int8Params, Params4bit
+
+    if bits == 8:
+        weight = Int8Params(matrix.cpu(), requires_grad=False, has_fp16_weights=False)
+    else:
+        weight = Params4bit(matrix, requires_grad=False, quant_type="nf4", compress_statistics=False)
+    layer = SimpleNamespace(weight=weight.to(matrix.device), bias=None)
+    layer.out_features, layer.in_features = matrix.shape
+    return QuantisedLinear(layer, matrix.dtype)
+
+
 class QuantisedLinear(nn.Module):
-    def __init__(self, layer: nn.Module, dtype: torch.dtype) -> None:
+    def __init__(self, layer: Any, dtype: torch.dtype) -> None:
         from bitsandbytes.functional import dequantize_blockwise
 
         super().__init__()
