@@ -1,6 +1,5 @@
 """What this machine offers, found without importing a framework."""
 
-import ctypes
 import functools
 import importlib.metadata
 import importlib.util
@@ -8,7 +7,6 @@ import os
 import platform
 import resource
 import subprocess
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -74,14 +72,6 @@ def memory_in_use() -> int:
         return memory.total - memory.available
     counts = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
     return int((_CGROUP / "memory.current").read_text()) - int(counts.get("inactive_file", 0))
-
-
-def keep_freed_memory() -> None:
-    """glibc hands large blocks back to the system at once, and each step would fault all its pages in again."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
-        trim_threshold, most_mappings = -1, -4
-        libc.mallopt(most_mappings, 0)
-        libc.mallopt(trim_threshold, 2**31 - 1)
 
 
 def process_peak_memory() -> int:

@@ -18,12 +18,13 @@ from workbench.engines import check
 from workbench.engines.adapter import Adapter, write_adapter, write_settings
 from workbench.engines.architecture import Architecture, Shapes
 from workbench.engines.features import Features
+from workbench.engines.heap import keep_freed_memory
 from workbench.engines.memory import Plan, make_plan
 from workbench.engines.protocol import Arrays, Engine, Prompt, Sampled, Sampling, Scores, Weights
 from workbench.engines.rope import long_rope_threshold
 from workbench.engines.vision import VisionShape
 from workbench.errors import InputError, OutOfMemory
-from workbench.machine import keep_freed_memory, process_peak_memory
+from workbench.machine import process_peak_memory
 
 log = logging.getLogger(__name__)
 

@@ -18,6 +18,7 @@ from workbench.engines.adapter import Adapter
 from workbench.engines.architecture import Shapes
 from workbench.engines.base import BaseEngine, Decoding, Slot
 from workbench.engines.features import Features
+from workbench.engines.heap import returning_freed_memory
 from workbench.engines.protocol import Arrays, Sampling, Scores, Weights
 from workbench.engines.rope import long_rope_threshold
 from workbench.engines.torch import loading, plain
@@ -43,7 +44,7 @@ class TorchEngine(BaseEngine):
         self._device = Device(config)
         self.device, self.worker, self.workers = self._device.place.type, self._device.worker, self._device.workers
         self._dtype = getattr(torch, config.dtype)
-        with guard_memory():
+        with guard_memory(), returning_freed_memory():
             self.model = loading.load_model(config, folder, model_config, self._device.place)
         self._linear_layers = loading.linear_layers(self.model, bool(self.architecture.vision))
         self._adapters: Adapters | None = None
