@@ -64,6 +64,13 @@ def test_settings_that_cannot_work_are_refused_with_the_fix(tiny_model, settings
         load_engine(EngineConfig(model=tiny_model, **settings))
 
 
+def test_bits_are_refused_for_a_checkpoint_in_fp8(tiny_model, tmp_path):
+    file = shutil.copytree(tiny_model, tmp_path / "model") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"quantization_config": {"quant_method": "fp8"}}))
+    with pytest.raises(InputError, match="already quantised"):
+        load_engine(EngineConfig(model=file.parent, engine="torch", bits=4))
+
+
 def test_missing_or_broken_weights_are_refused(engine_name, tiny_model, tmp_path):
     file = shutil.copytree(tiny_model, tmp_path / "model") / "model.safetensors"
     config, weights = EngineConfig(model=file.parent, engine=engine_name), load_file(file)

@@ -74,6 +74,15 @@ def test_other_kinds_of_run(trained, settings):
     assert_exact(export(trained(**settings)))
 
 
+def test_an_export_of_a_newer_release_is_not_replaced(trained):
+    config = ExportConfig(format="peft", verify=False)
+    record = export(trained(), config).folder / "export.json"
+    record.write_text('{"format_version": 99}')
+    with pytest.raises(InputError, match="Upgrade"):
+        export(trained(), config)
+    assert "99" in record.read_text()
+
+
 def test_a_full_run_exports_whole_and_has_no_adapter(trained, engine_name):
     run = trained(engine=engine_name, method="full", lr=2e-3)
     result = export(run)

@@ -165,3 +165,15 @@ def test_public_data_imports_without_options(shared_data, name, read):
     counts = (len(contents), calls, sum(message["role"] == "tool" for message in messages))
     assert counts[: len(PUBLIC[name])] == PUBLIC[name]
     assert read(*contents).good == contents
+
+
+@pytest.mark.parametrize(("about", "fault"), [('{"format_version": 99}', "Upgrade"), ("{", "not valid JSON")])
+def test_an_unreadable_set_hides_no_other_and_can_be_removed(about, fault):
+    library.add_text("good", "a")
+    (library.add_text("bad", "b").path / ".set.json").write_text(about)
+    origins = {one.name: one.origin for one in library.all_sets()}
+    assert origins["good"] == "pasted text" and fault in origins["bad"]
+    with pytest.raises(InputError, match=fault):
+        library.find("bad")
+    library.remove("bad")
+    assert library.find("bad") is None

@@ -11,7 +11,7 @@ from workbench.config.source import SourceConfig
 from workbench.errors import InputError
 from workbench.export import publishing
 from workbench.export.hub import Destination, owners
-from workbench.export.record import RECORD, ExportConfig, exports_folder
+from workbench.export.record import ExportConfig, exports_folder, is_export
 from workbench.progress import OnProgress
 from workbench.terminal import ProgressBar
 from workbench.units import size
@@ -51,14 +51,14 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _folder(arguments: argparse.Namespace, scratch: Path, on_progress: OnProgress) -> Path:
     chosen, of_data = given_settings(arguments, ExportConfig), given_settings(arguments, DataConfig)
-    is_export = arguments.run and Path(arguments.run, RECORD).expanduser().is_file()
-    if chosen and (is_export or not arguments.run):
+    exported = arguments.run and is_export(Path(arguments.run).expanduser())
+    if chosen and (exported or not arguments.run):
         raise InputError(flag(min(chosen)), "applies only to a run", "Drop it, or give the run.")
     if arguments.run and of_data:
         raise InputError(flag(min(of_data)), "applies only to a data set", "Drop it, or give --data instead.")
     if not arguments.run:
         return publishing.write_data(DataConfig(**of_data), scratch, on_progress)
-    if is_export:
+    if exported:
         return Path(arguments.run).expanduser()
     from workbench.export.writing import export_in_turn
 

@@ -38,7 +38,7 @@ class DataSet:
 def all_sets() -> list[DataSet]:
     """The imported sets, newest first, and then the samples."""
     abouts = sorted(_root().glob(f"[!.]*/{_ABOUT}"), key=lambda about: -about.stat().st_mtime_ns)
-    return [*(_imported(about.parent) for about in abouts), *_samples()]
+    return [*(_listed(about.parent) for about in abouts), *_samples()]
 
 
 def find(name: str) -> DataSet | None:
@@ -115,7 +115,7 @@ def append_row(name: str, content: Mapping[str, Any]) -> DataSet:
 
 def remove(name: str) -> None:
     _check_name(name)
-    if not find(name):
+    if not (_root() / name / _ABOUT).is_file():
         raise InputError(name, "is no imported data set", "Check the name.")
     shutil.rmtree(_root() / name)
 
@@ -151,6 +151,14 @@ def _line(content: dict[str, Any], folder: Path, where: str) -> bytes:
 
 def _imported(folder: Path) -> DataSet:
     return DataSet(folder.name, folder, storage.read_versioned(folder / _ABOUT, FORMAT_VERSION).get("origin", ""))
+
+
+def _listed(folder: Path) -> DataSet:
+    """A damaged or newer set is listed with its fault, so that it hides no other and can be removed."""
+    try:
+        return _imported(folder)
+    except InputError as error:
+        return DataSet(folder.name, folder, str(error))
 
 
 def _samples() -> list[DataSet]:

@@ -107,6 +107,8 @@ def _load(config: EngineConfig, weights_from: Path | None = None) -> BaseEngine:
     if (bits := architecture.bits) and (config.method == "full" or config.bits not in (None, bits)):
         fix = "Drop --bits and use --method lora, or choose the model's unquantised version."
         raise InputError(source, f"is already quantised to {bits} bits", fix)
+    if config.bits and not bits and described.get("quantization_config"):  # FP8, for one
+        raise InputError(source, "is already quantised", "Drop --bits, or choose the model's unquantised version.")
     return pkgutil.resolve_name(_CLASSES[config.engine])(config, folder, described)
 
 

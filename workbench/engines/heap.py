@@ -17,7 +17,7 @@ def keep_freed_memory() -> None:
 @contextmanager
 def returning_freed_memory() -> Iterator[None]:
     """For loading, whose temporaries would leave holes between the weights, larger than the model itself."""
-    _set({_MAPPING_THRESHOLD: _MIB // 8})
+    _set({_MAPPING_THRESHOLD: _MIB // 8, _MOST_MAPPINGS: 65536, _TRIM_THRESHOLD: _MIB // 8})
     try:
         yield
     finally:

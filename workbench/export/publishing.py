@@ -13,7 +13,7 @@ from workbench.errors import InputError
 from workbench.export.card import CARD, write_data_card
 from workbench.export.hub import Destination, RepoType, upload_folder
 from workbench.export.privacy import findings, outgoing_files
-from workbench.export.record import RECORD, exports_folder
+from workbench.export.record import exports_folder, is_export
 from workbench.export.usage import HERE
 from workbench.progress import OnProgress, Progress, ignore
 from workbench.public_names import public_name
@@ -48,7 +48,7 @@ def publish(
 ) -> str:
     """Upload the folder of an export or of `write_data`, with `card` in place of its README. Returns the address."""
     text = read_card(folder / CARD) if card is None else card
-    kind: RepoType = "model" if (folder / RECORD).is_file() else "dataset"
+    kind: RepoType = "model" if is_export(folder) else "dataset"
     return upload_folder(
         folder, destination, kind, token, lambda repo: text.replace(HERE, f'tuned = "{repo}"'), on_progress
     )

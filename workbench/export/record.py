@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from workbench.config.settings import Settings, setting
 from workbench.paths import home
-from workbench.storage import write_versioned
+from workbench.storage import read_versioned, write_versioned
 
 RECORD, FORMAT_VERSION = "export.json", 1
 GGUF_FILE = "model.gguf"
@@ -85,6 +85,13 @@ class Export:
     def save(self) -> None:
         content = {name: value for name, value in dataclasses.asdict(self).items() if name != "folder"}
         write_versioned(self.folder / RECORD, content, FORMAT_VERSION)
+
+
+def is_export(folder: Path) -> bool:
+    """One that a newer release wrote is refused."""
+    if found := (folder / RECORD).is_file():
+        read_versioned(folder / RECORD, FORMAT_VERSION)
+    return found
 
 
 def for_mlx(format: str, precision: str) -> bool:

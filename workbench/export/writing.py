@@ -17,7 +17,16 @@ from workbench.export.gguf_model import write_gguf
 from workbench.export.gguf_vocabulary import CONVERT_ELSEWHERE
 from workbench.export.merged import write_merged
 from workbench.export.modelfile import write_modelfile
-from workbench.export.record import ADAPTERS, PRECISIONS, RECORD, Export, ExportConfig, exports_folder, for_mlx
+from workbench.export.record import (
+    ADAPTERS,
+    PRECISIONS,
+    RECORD,
+    Export,
+    ExportConfig,
+    exports_folder,
+    for_mlx,
+    is_export,
+)
 from workbench.export.tuned import Tuned
 from workbench.export.verify import verify
 from workbench.machine import this_machine
@@ -42,7 +51,7 @@ def export(
     folder = Path(out).expanduser().absolute() if out else exports_folder() / "-".join(filter(None, parts))
     tuned.adapted_tensors()
     try:
-        if folder.exists() and (out or not (folder / RECORD).exists()) and (folder.is_file() or any(folder.iterdir())):
+        if folder.exists() and (out or not is_export(folder)) and (folder.is_file() or any(folder.iterdir())):
             raise InputError(folder, "is not empty", "Choose a new or empty folder.")
         with new_folder(folder.resolve(), replace=not out) as scratch:
             base_config = _base_config(tuned, format) if format in ADAPTERS else {}

@@ -76,7 +76,7 @@ def _bits_of_experts(config: EngineConfig, architecture: Architecture) -> int | 
     if not (config.bits and any(layer.experts for layer in architecture.layers)):
         return None
     if not architecture.torch_quantises_experts:
-        log.warning("On PyTorch, this model's stacked experts stay unquantised. --engine mlx quantises them.")
+        log.warning("On PyTorch, this model's stacked experts stay unquantised.")
         return None
     return config.bits
 
