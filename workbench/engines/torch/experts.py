@@ -1,5 +1,6 @@
 """A mixture's experts in 4 or 8 bits. transformers stacks them in tensors that its own quantisation passes over."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -18,7 +19,7 @@ _STACKED = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",
 class QuantisedExperts(nn.ModuleList):
     def __init__(self, experts: list[nn.ModuleDict], activation: Callable[[Tensor], Tensor]) -> None:
         super().__init__(experts)
-        self._activate = activation.__call__  # a module would count as one more expert
+        self._activate = functools.partial(activation)  # a bare module would count as one more expert
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
         """`chosen` and `weights` are (tokens, experts for each token)."""
