@@ -135,8 +135,14 @@ def test_a_quantised_run_merges_onto_the_weights_it_was_trained_against(trained,
     assert result.verified
 
 
-def test_quantised_experts_are_merged_as_they_were_trained_against(trained, engine_name):
-    result = export(trained(engine=engine_name, family="qwen3_moe", bits=4), ExportConfig(format="merged"))
+@pytest.mark.parametrize("stacked", [False, True])
+def test_quantised_experts_are_merged_as_they_were_trained_against(trained, engine_name, stacked, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(make_model(tmp_path / "usual", "qwen3_moe"))
+    model.save_pretrained(base := make_tokenizer(tmp_path / "base"), save_original_format=not stacked)
+    assert stacked == any(name.endswith("gate_up_proj") for name in load_file(base / "model.safetensors"))
+    result = export(trained(model=base, engine=engine_name, bits=4), ExportConfig(format="merged"))
     assert result.verified and all(check.error < 1e-3 for check in result.checks if check.tokens)
 
 

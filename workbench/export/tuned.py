@@ -26,6 +26,7 @@ _PRECISION_OF = {np.dtype(kind).name: precision for precision, kind in NUMBER_TY
 _ALONE_IN_MLX_LM = ("qwen3_5", "qwen3_vl")
 _OTHER_TOWER = re.compile(r"vision|visual|audio|mtp\.")
 # A weight, and what MLX and bitsandbytes store beside a quantised one.
+_ONE_EXPERT = re.compile(r"\.experts\.\d+\.(?:(down)|gate|up)_proj\.weight$")
 _WEIGHT_PART = re.compile(r"\.(weight(\..+)?|scales|biases|SCB|weight_format)$")
 
 
@@ -112,8 +113,11 @@ class Tuned:
         replaced = set()
         if self.adapter and self.quantised:
             for name, weight in engines.base_weights(self.adapter.settings):
-                name = self._stored_name(name)
-                replaced.add(name.removesuffix(".weight"))
+                # Engines give experts one by one, the usual form in files. Some checkpoints stack them.
+                stack = _ONE_EXPERT.sub(lambda found: f".experts.{found[1] or 'gate_up'}_proj", name)
+                if stack not in self.stored:
+                    name = stack = self._stored_name(name)
+                replaced.add(stack.removesuffix(".weight"))
                 yield name, weight
         for name, path in self.stored.items():
             if _WEIGHT_PART.sub("", name) not in replaced:
