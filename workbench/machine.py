@@ -15,7 +15,7 @@ import psutil
 
 from workbench.errors import InputError
 
-GIB = 2**30
+MIB, GIB = 2**20, 2**30
 _CGROUP = Path("/sys/fs/cgroup")
 EngineName = Literal["mlx", "torch"]
 _LIBRARIES: dict[EngineName, str] = {"mlx": "mlx_lm", "torch": "torch"}
@@ -44,7 +44,7 @@ def this_machine() -> Machine:
         return Machine("apple", _output("sysctl", "-n", "machdep.cpu.brand_string"), granted, engines, True)
     if card := _nvidia_card():
         name, mebibytes, capability = card
-        return Machine("cuda", name, mebibytes * 2**20, engines, capability >= 8)
+        return Machine("cuda", name, mebibytes * MIB, engines, capability >= 8)
     bfloat16 = bool(cpu_features() & {"amx_bf16", "avx512_bf16"})
     return Machine("cpu", f"CPU, {psutil.cpu_count(logical=False)} cores", host_memory(), engines, bfloat16)
 
@@ -66,7 +66,7 @@ def host_memory() -> int:
 def memory_in_use() -> int:
     """Of what `Machine.memory` measures, by all programs."""
     if this_machine().device == "cuda" and (used := _ask_card("memory.used"))[:1].isdigit():
-        return int(used.split()[0]) * 2**20
+        return int(used.split()[0]) * MIB
     memory = psutil.virtual_memory()
     if host_memory() == memory.total:
         return memory.total - memory.available

@@ -42,7 +42,7 @@ def all_sets() -> list[DataSet]:
 
 
 def find(name: str) -> DataSet | None:
-    if _NAME.fullmatch(name) and (_root() / name / _ABOUT).is_file():
+    if _is_imported(name):
         return _imported(_root() / name)
     return next((sample for sample in _samples() if sample.name == name), None)
 
@@ -115,7 +115,7 @@ def append_row(name: str, content: Mapping[str, Any]) -> DataSet:
 
 def remove(name: str) -> None:
     _check_name(name)
-    if not (_root() / name / _ABOUT).is_file():
+    if not _is_imported(name):
         raise InputError(name, "is no imported data set", "Check the name.")
     shutil.rmtree(_root() / name)
 
@@ -147,6 +147,10 @@ def _line(content: dict[str, Any], folder: Path, where: str) -> bytes:
         return json.dumps(written(content, copied), ensure_ascii=False).encode(errors="replace") + b"\n"
     except BadRow as bad:
         raise InputError(where, bad.what, bad.fix) from None
+
+
+def _is_imported(name: str) -> bool:
+    return bool(_NAME.fullmatch(name)) and (_root() / name / _ABOUT).is_file()
 
 
 def _imported(folder: Path) -> DataSet:

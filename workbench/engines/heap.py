@@ -5,8 +5,9 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from workbench.machine import MIB
+
 _TRIM_THRESHOLD, _MAPPING_THRESHOLD, _MOST_MAPPINGS = -1, -3, -4
-_MIB = 2**20
 
 
 def keep_freed_memory() -> None:
@@ -17,11 +18,11 @@ def keep_freed_memory() -> None:
 @contextmanager
 def returning_freed_memory() -> Iterator[None]:
     """For loading, whose temporaries would leave holes between the weights, larger than the model itself."""
-    _set({_MAPPING_THRESHOLD: _MIB // 8, _MOST_MAPPINGS: 65536, _TRIM_THRESHOLD: _MIB // 8})
+    _set({_MAPPING_THRESHOLD: MIB // 8, _MOST_MAPPINGS: 65536, _TRIM_THRESHOLD: MIB // 8})
     try:
         yield
     finally:
-        _set({_MAPPING_THRESHOLD: 32 * _MIB, _TRIM_THRESHOLD: 64 * _MIB})  # where glibc settles by itself
+        _set({_MAPPING_THRESHOLD: 32 * MIB, _TRIM_THRESHOLD: 64 * MIB})  # where glibc settles by itself
 
 
 def _set(options: dict[int, int]) -> None:

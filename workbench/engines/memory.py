@@ -10,11 +10,10 @@ from typing import Literal
 from workbench.config.engine import EngineConfig
 from workbench.engines.adapter import choose_layers
 from workbench.engines.architecture import Architecture, LayerShape
-from workbench.machine import GIB, choose_dtype, choose_engine, host_memory, this_machine
+from workbench.machine import GIB, MIB, choose_dtype, choose_engine, host_memory, this_machine
 from workbench.models import model_config
 
 Recomputed = Literal["none", "attention", "mlp", "all"]
-_MIB = 2**20
 _LEAST_CHUNK = 256
 _PLANNED_SHARE = 0.95  # of the limit, since the estimate may be a little low
 
@@ -34,10 +33,10 @@ class _Habits:
 
 # By engine, and whether it runs on a CPU. Metal and MPS are taken to be like CUDA.
 _HABITS = {
-    ("torch", False): _Habits(64 * _MIB, kept=1.1, working=1.0, chunked=1.0, logits=4, saving=14),
-    ("torch", True): _Habits(450 * _MIB, kept=1.1, working=1.0, chunked=1.0, logits=4, saving=14, quantiser=200 * _MIB),
-    ("mlx", False): _Habits(256 * _MIB, kept=1.05, working=1.0, chunked=3.0, logits=2, saving=8),
-    ("mlx", True): _Habits(450 * _MIB, kept=1.6, working=1.6, chunked=1.6, logits=12, saving=8),
+    ("torch", False): _Habits(64 * MIB, kept=1.1, working=1.0, chunked=1.0, logits=4, saving=14),
+    ("torch", True): _Habits(450 * MIB, kept=1.1, working=1.0, chunked=1.0, logits=4, saving=14, quantiser=200 * MIB),
+    ("mlx", False): _Habits(256 * MIB, kept=1.05, working=1.0, chunked=3.0, logits=2, saving=8),
+    ("mlx", True): _Habits(450 * MIB, kept=1.6, working=1.6, chunked=1.6, logits=12, saving=8),
 }
 
 

@@ -25,8 +25,8 @@ NUMBER_TYPES: dict[str, Any] = {"f32": np.float32, "bf16": ml_dtypes.bfloat16, "
 _PRECISION_OF = {np.dtype(kind).name: precision for precision, kind in NUMBER_TYPES.items()}
 _ALONE_IN_MLX_LM = ("qwen3_5", "qwen3_vl")
 _OTHER_TOWER = re.compile(r"vision|visual|audio|mtp\.")
-# A weight, and what MLX and bitsandbytes store beside a quantised one.
 _ONE_EXPERT = re.compile(r"\.experts\.\d+\.(?:(down)|gate|up)_proj\.weight$")
+# A weight, and what MLX and bitsandbytes store beside a quantised one.
 _WEIGHT_PART = re.compile(r"\.(weight(\..+)?|scales|biases|SCB|weight_format)$")
 
 
@@ -115,9 +115,11 @@ class Tuned:
             for name, weight in engines.base_weights(self.adapter.settings):
                 # Engines give experts one by one, the usual form in files. Some checkpoints stack them.
                 stack = _ONE_EXPERT.sub(lambda found: f".experts.{found[1] or 'gate_up'}_proj", name)
-                if stack not in self.stored:
-                    name = stack = self._stored_name(name)
-                replaced.add(stack.removesuffix(".weight"))
+                if stack != name and stack in self.stored:
+                    replaced.add(stack)
+                else:
+                    name = self._stored_name(name)
+                    replaced.add(name.removesuffix(".weight"))
                 yield name, weight
         for name, path in self.stored.items():
             if _WEIGHT_PART.sub("", name) not in replaced:
