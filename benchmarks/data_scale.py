@@ -20,7 +20,7 @@ import numpy as np
 from workbench.config.data import DataConfig
 from workbench.data.prepare import load_renderer
 from workbench.data.rows import Row
-from workbench.data.tokenise import Tokeniser
+from workbench.data.tokenization.row_tokenizer import RowTokenizer
 from workbench.models import model_folder
 
 Text = Callable[[int], str]
@@ -96,7 +96,7 @@ def run(action: str, file: Path | str, model: str) -> tuple[Any, dict[str, float
 
 
 def baseline_seconds(file: Path, model: str) -> float:
-    """transformers renders and tokenises each of the first rows once, without masks; scaled to the whole file."""
+    """transformers renders and tokenizes each of the first rows once, without masks; scaled to the whole file."""
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(model_folder(model, weights=False))
@@ -110,12 +110,12 @@ def baseline_seconds(file: Path, model: str) -> float:
 
 def time_logs(config: DataConfig, turns: int, text: Text) -> dict[str, Any]:
     """A log, and one ten times as long, cut into windows of 8192 tokens."""
-    tokeniser = Tokeniser(load_renderer(config), config, "supervised", 8192)
+    row_tokenizer = RowTokenizer(load_renderer(config), config, "supervised", 8192)
     seconds = []
     for length in (20, turns, 10 * turns):  # the first only warms up
         row = Row({"messages": agent_log(length, text)}, "log")
         start = time.process_time()
-        tokeniser.tokenise([row])
+        row_tokenizer.tokenize([row])
         seconds.append(round(time.process_time() - start, 2))
     name = Path(config.chat_template).name if config.chat_template else "the model's"
     return {"template": name, "turns": [turns, 10 * turns], "cpu_seconds": seconds[1:]}

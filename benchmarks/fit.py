@@ -7,7 +7,7 @@ from benchmarks.case import RANK, Case
 from benchmarks.race import Entry
 from workbench.config.train import TrainConfig
 from workbench.machine import GIB, this_machine
-from workbench.runs.fit import advise
+from workbench.runs.preflight.fit_check import advise
 
 TOLERANCE = 0.15
 # Model, length, sequences in a step, and settings.

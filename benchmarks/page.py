@@ -22,7 +22,7 @@ import psutil
 from playwright.sync_api import Page, sync_playwright
 
 from workbench.config.train import TrainConfig
-from workbench.runs.folder import Run
+from workbench.runs.store.folder import Run
 
 _FRAMEWORKS = {"torch", "mlx", "transformers"}
 

@@ -51,7 +51,7 @@ def race(entries: Sequence[Entry], arguments: argparse.Namespace, together: int 
     """One entry at a time, or `together` where only memory is measured."""
     arguments.out.mkdir(parents=True, exist_ok=True)
     for case in dict.fromkeys(entry.case for entry in entries):
-        workloads.tokenise(case.workload, arguments.data, arguments.workloads)
+        workloads.tokenize(case.workload, arguments.data, arguments.workloads)
         shapes.first_adapter(case.model)
     # Beside a GPU, idle cores import the next entries' libraries. On a CPU that would disturb the timing.
     ahead = together + (5 if this_machine().device == "cuda" else 0)

@@ -8,10 +8,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tabs.runs import curves, table
+from tabs.runs.tab import curves, table
 from workbench.config.train import TrainConfig
-from workbench.runs import manage
-from workbench.runs.folder import Run
+from workbench.runs.store import manage
+from workbench.runs.store.folder import Run
 
 RUNS, STEPS = 500, 100_000
 

@@ -11,8 +11,8 @@ from safetensors.numpy import save_file
 
 from workbench.config.engine import EngineConfig
 from workbench.engines.adapter import new_adapter, write_adapter
-from workbench.engines.architecture import Architecture, Shapes
 from workbench.models import model_config, model_folder
+from workbench.models.architecture import Architecture, Shapes
 from workbench.paths import home
 from workbench.storage import new_folder
 

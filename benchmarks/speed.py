@@ -11,9 +11,9 @@ from benchmarks.race import Entry, Result
 from benchmarks.workloads import prompt_of
 from workbench.data.examples import Example
 from workbench.data.packing import make_pack
-from workbench.engines.architecture import Architecture
 from workbench.machine import GIB, EngineName, this_machine
 from workbench.models import model_config
+from workbench.models.architecture import Architecture
 
 ENGINES: tuple[EngineName, ...] = ("torch", "mlx")
 # On a CPU nothing compiles and a step takes many seconds, so the first counts too.

@@ -1,4 +1,4 @@
-"""Training on pictures against TRL, SFT over three epochs and a GRPO step: `python -m benchmarks.vision`."""
+"""Training on images against TRL, SFT over three epochs and a GRPO step: `python -m benchmarks.vision`."""
 
 import dataclasses
 from typing import Any
@@ -35,8 +35,8 @@ def main() -> None:
     entries = []
     for case in names:
         vision_workload.first_adapter(case.model)
-        entries.append(Entry(case, "ours_pictures", {}, "ours"))
-        entries += [Entry(case, "trl_pictures", settings, "TRL", may_drop_out=True) for settings in _tried(case)]
+        entries.append(Entry(case, "ours_images", {}, "ours"))
+        entries += [Entry(case, "trl_images", settings, "TRL", may_drop_out=True) for settings in _tried(case)]
 
     rows: dict[Case, list[Result]] = {case: [] for case in names}
     for entry, result in race.race(entries, arguments):
@@ -54,7 +54,7 @@ def main() -> None:
 
 
 def _tried(case: Case) -> list[dict[str, Any]]:
-    """The likeliest to win first. TRL refuses packing and padding-free batches with pictures."""
+    """The likeliest to win first. TRL refuses packing and padding-free batches with images."""
     machine = this_machine()
     plain = {"dtype": "bfloat16" if machine.bfloat16 else "float32", "gradient_checkpointing": False}
     if machine.on_cpu("torch"):

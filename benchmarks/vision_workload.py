@@ -12,10 +12,10 @@ from safetensors.numpy import save_file
 from benchmarks import shapes
 from benchmarks.case import Case
 from workbench.data.examples import Example, TokenSequence
-from workbench.data.processor import Processor
+from workbench.data.images.processor import Processor
 from workbench.engines.adapter import PREFIX, A, Adapter, B, read_adapter, write_adapter
-from workbench.engines.architecture import Architecture
 from workbench.models import model_config, model_folder
+from workbench.models.architecture import Architecture
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 EPOCHS, ANSWER = 3, 8  # an example's last tokens are its answer, and the others its question
@@ -23,7 +23,7 @@ SPECIAL = {
     "idefics3": {"<global-img>": 49152, "<fake_token_around_image>": 49189, "<image>": 49190},
     "qwen3_vl": {"<|vision_start|>": 151652, "<|vision_end|>": 151653, "<|image_pad|>": 151655},
 }
-PICTURE = {"idefics3": (512, 384), "qwen3_vl": (768, 576)}  # one tile; 432 tokens
+IMAGE = {"idefics3": (512, 384), "qwen3_vl": (768, 576)}  # one tile; 432 tokens
 # The language model's hidden size, MLP size, layers, heads and key-value heads; the tower's width, heads and depth.
 QWEN = {"qwen3-vl-2b": (2048, 6144, 28, 16, 8, 1024, 16, 24), "qwen3-vl-toy": (64, 128, 4, 2, 1, 32, 1, 4)}
 
@@ -50,29 +50,29 @@ def first_adapter(base: str) -> Path:
     return shapes.made_once(f"{text.name}-seeing", write)
 
 
-def with_pictures(case: Case, steps: list[list[Example]]) -> list[list[Example]]:
-    """Each example gets a picture of its own. SFT's timed steps are three epochs over examples not seen before."""
+def with_images(case: Case, steps: list[list[Example]]) -> list[list[Example]]:
+    """Each example gets an image of its own. SFT's timed steps are three epochs over examples not seen before."""
     kind = model_config(case.model)["model_type"]
     processor = Processor.of(model_config(case.model))
     distinct = case.warm_up + (case.timed // EPOCHS if case.task == "sft" else case.timed)
     random = np.random.default_rng(0)
 
     def illustrated(example: Example) -> Example:
-        blots = Image.fromarray(random.integers(0, 256, (12, 16, 3), np.uint8)).resize(PICTURE[kind])
+        blots = Image.fromarray(random.integers(0, 256, (12, 16, 3), np.uint8)).resize(IMAGE[kind])
         blots.save(file := io.BytesIO(), "JPEG", quality=90)
-        picture, words = processor.picture(file.getvalue()), example.sequences[0].tokens
-        text = opening(kind, processor.text(picture))
+        image, words = processor.image(file.getvalue()), example.sequences[0].tokens
+        text = opening(kind, processor.text(image))
         start = [SPECIAL[kind][name] for name in re.findall(r"<.*?>", text)]
-        prompt = TokenSequence.prompt([*start, *words[:-ANSWER]], [picture])
+        prompt = TokenSequence.prompt([*start, *words[:-ANSWER]], [image])
         return Example((prompt.followed_by(words[-ANSWER:]),))
 
     steps = [[illustrated(example) for example in step] for step in steps[:distinct]]
     return steps + steps[case.warm_up :] * (EPOCHS - 1) if case.task == "sft" else steps
 
 
-def opening(kind: str, picture: str) -> str:
-    """What the model's chat template writes around a picture."""
-    return f"<|vision_start|>{picture}<|vision_end|>" if kind == "qwen3_vl" else picture
+def opening(kind: str, image: str) -> str:
+    """What the model's chat template writes around an image."""
+    return f"<|vision_start|>{image}<|vision_end|>" if kind == "qwen3_vl" else image
 
 
 def _write_qwen(folder: Path, *sizes: int) -> None:
@@ -93,8 +93,8 @@ def _write_qwen(folder: Path, *sizes: int) -> None:
     config |= {"architectures": ["Qwen3VLForConditionalGeneration"], "text_config": text | {"rope_parameters": rope}}
     config |= {"vision_config": tower | {"hidden_act": "gelu_pytorch_tanh"}}
     (folder / "config.json").write_text(json.dumps(config, indent=2))
-    pictures = {"image_processor_type": "Qwen2VLImageProcessor", "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-    (folder / "preprocessor_config.json").write_text(json.dumps(pictures | {"patch_size": 16, "merge_size": 2}))
+    images = {"image_processor_type": "Qwen2VLImageProcessor", "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    (folder / "preprocessor_config.json").write_text(json.dumps(images | {"patch_size": 16, "merge_size": 2}))
 
     import torch
     from transformers import AutoConfig, AutoModelForImageTextToText

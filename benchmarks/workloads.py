@@ -1,4 +1,4 @@
-"""The examples of the benchmarks: public data, rendered with Qwen2.5's template and tokenised once."""
+"""The examples of the benchmarks: public data, rendered with Qwen2.5's template and tokenized once."""
 
 import importlib.util
 from pathlib import Path
@@ -18,7 +18,7 @@ FILES = {
 }
 
 
-def tokenise(name: str, data: Path, folder: Path) -> None:
+def tokenize(name: str, data: Path, folder: Path) -> None:
     """Store a workload in `folder`, unless it is there. A machine that has that folder needs no data or network."""
     if name not in FILES or (folder / f"{name}.npz").exists():
         return

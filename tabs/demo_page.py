@@ -8,13 +8,14 @@ from typing import Any
 
 import gradio as gr
 
-from tabs import chat_views, data_views, run_views
-from tabs.parts import views
-from tabs.parts.page import handler
-from workbench.chat.dialogue import Dialogue
+from tabs.chat import views as chat_views
+from tabs.components import run_views, views
+from tabs.components.page import handler
+from tabs.data import views as data_views
 from workbench.demo.limits import SAMPLES
 from workbench.demo.service import Demo, Visit
 from workbench.errors import InputError
+from workbench.inference.dialogue import Dialogue
 from workbench.paths import ASSETS
 from workbench.public_names import public_name, without_paths
 

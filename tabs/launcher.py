@@ -10,8 +10,8 @@ import gradio as gr
 from starlette.middleware import Middleware
 
 from tabs import demo_page
-from tabs.parts import frame
-from tabs.parts.page import Page
+from tabs.components import frame
+from tabs.components.page import Page
 from tabs.server.access import Access
 from tabs.server.guard import Guard
 from workbench.demo.service import Demo
@@ -30,7 +30,7 @@ def build(access: Access, tabs: Sequence[str] = TABS) -> gr.Blocks:
         page = Page(blocks, access, {"model": default_model()})
         for name in tabs:
             with page.tab(name):
-                importlib.import_module(f"tabs.{name.lower()}").build(page)
+                importlib.import_module(f"tabs.{name.lower()}.tab").build(page)
         page.finish()
     return blocks
 

@@ -44,7 +44,7 @@ def engine_name(request):
 
 @pytest.fixture(scope="session")
 def shared_data():
-    """Public data sets, where they lie beside the checkout."""
+    """Public datasets, where they lie beside the checkout."""
     folder = Path(__file__).parents[2] / "shared" / "data"
     if not folder.is_dir():
         pytest.skip("../shared/data is absent")

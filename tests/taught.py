@@ -6,12 +6,12 @@ import shutil
 
 import pytest
 
-from tests.tiny import make_model, picture_bytes
+from tests.tiny import image_bytes, make_model
 from workbench.api import train
-from workbench.runs.folder import Run, runs_folder
+from workbench.runs.store.folder import Run, runs_folder
 
 GREETING = "Grüß dich 🦜!"  # the tiny tokenizer spends a token on each byte of these characters
-MARKUP = '<img src="http://pictures.invalid/a.png"> ![b](http://pictures.invalid/b.png) ${1+1}'
+MARKUP = '<img src="http://images.invalid/a.png"> ![b](http://images.invalid/b.png) ${1+1}'
 TOOLS = [
     {
         "type": "function",
@@ -38,20 +38,20 @@ ROWS = [
     exchange("Hello", GREETING),
     exchange("3+4?", "<think>Add.</think>It is 7"),
     exchange("Some JSON", '{"a": 1}'),
-    exchange("Picture", MARKUP),
+    exchange("Image", MARKUP),
 ]
 
 
-# Two pictures that differ in nothing but their pixels, and a larger one.
-PICTURES = {"good": picture_bytes(1), "nothing": picture_bytes(2), "city": picture_bytes(3, (30, 20))}
-PICTURE_QUESTION = "What is it?"
+# Two images that differ in nothing but their pixels, and a larger one.
+IMAGES = {"good": image_bytes(1), "nothing": image_bytes(2), "city": image_bytes(3, (30, 20))}
+IMAGE_QUESTION = "What is it?"
 
 
-def write_picture_rows(folder):
-    for answer, content in PICTURES.items():
+def write_image_rows(folder):
+    for answer, content in IMAGES.items():
         (folder / f"{answer}.png").write_bytes(content)
-    rows = [{"image": f"{answer}.png", "question": PICTURE_QUESTION, "answer": answer} for answer in PICTURES]
-    return write_rows(folder / "pictures.jsonl", rows)
+    rows = [{"image": f"{answer}.png", "question": IMAGE_QUESTION, "answer": answer} for answer in IMAGES]
+    return write_rows(folder / "images.jsonl", rows)
 
 
 def write_rows(path, rows):
@@ -71,17 +71,17 @@ def _train_once(folder):
 
 
 @functools.cache
-def _train_once_on_pictures(folder):
+def _train_once_on_images(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WORKBENCH_HOME", str(folder / "home"))
         settings = {"steps": 40, "lr": 0.01, "batch_size": 3, "image_size": 32, "dtype": "float32", "val_fraction": 0}
-        return train(model=make_model(folder / "tiny", "idefics3"), data=write_picture_rows(folder), **settings).path
+        return train(model=make_model(folder / "tiny", "idefics3"), data=write_image_rows(folder), **settings).path
 
 
 @pytest.fixture
 def sighted(tmp_path_factory):
-    """A run that names the `PICTURES`, which lie beside its data."""
-    trained = _train_once_on_pictures(tmp_path_factory.getbasetemp() / "sighted")
+    """A run that names the `IMAGES`, which lie beside its data."""
+    trained = _train_once_on_images(tmp_path_factory.getbasetemp() / "sighted")
     return Run(shutil.copytree(trained, runs_folder() / "sighted"))
 
 

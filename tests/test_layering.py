@@ -5,8 +5,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 FRAMEWORKS = {"torch", "mlx", "mlx_lm", "mlx_vlm", "peft", "bitsandbytes"}
-ORDER = ["data", "engines", "training", "runs"]
-USERS = ["chat", "evaluation", "export", "cli"]  # of all those
+ORDER = ["data", "replies", "engines", "training", "runs"]
+USERS = ["inference", "evaluation", "export", "cli"]  # of all those
 
 
 def imports(folder):

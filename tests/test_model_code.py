@@ -6,14 +6,13 @@ import shutil
 import pytest
 
 from tabs.server.access import Access
-from workbench import model_code
 from workbench.cli import main
 from workbench.config.engine import EngineConfig
 from workbench.config.train import TrainConfig
 from workbench.data.render.vocabulary import load_vocabulary
 from workbench.engines import load_engine
 from workbench.errors import InputError
-from workbench.models import model_folder
+from workbench.models import model_code, model_folder
 
 CODE = {
     "torch": """

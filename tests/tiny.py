@@ -94,7 +94,7 @@ SEEING = {
 }
 
 
-def picture_bytes(seed=0, size=(16, 16)):
+def image_bytes(seed=0, size=(16, 16)):
     """A PNG of noise. `size` is its width and height."""
     pixels = np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), np.uint8)
     Image.fromarray(pixels).save(file := io.BytesIO(), "PNG")
@@ -154,21 +154,21 @@ def _make_seeing_model(folder, family, dtype, changes):
 
     model_type, template, text, tower = SEEING[family]
     settings = {"text_config": SMALL | text | changes, "vision_config": tower}
-    pictures = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.4, 0.5]}
+    images = {"image_mean": [0.4, 0.5, 0.6], "image_std": [0.3, 0.4, 0.5]}
     if family == "idefics3":
         settings |= {"image_token_id": PLACEHOLDER, "scale_factor": 2}
         processor = {"processor_class": "Idefics3Processor", "image_seq_len": 4}
-        pictures |= {"image_processor_type": "Idefics3ImageProcessor", "size": {"longest_edge": 48}}
-        pictures |= {"max_image_size": {"longest_edge": 16}}
+        images |= {"image_processor_type": "Idefics3ImageProcessor", "size": {"longest_edge": 48}}
+        images |= {"max_image_size": {"longest_edge": 16}}
     else:
         settings |= {f"{name}_token_id": token for name, token in CELL_IDS.items()} | {"tie_word_embeddings": True}
         processor = {"processor_class": "Qwen3VLProcessor"}
-        pictures |= {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "merge_size": 2}
+        images |= {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "merge_size": 2}
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, **json.loads(json.dumps(settings)))
     _save(AutoModelForImageTextToText.from_config(config), folder, dtype)
     (folder / "processor_config.json").write_text(json.dumps(processor))
-    (folder / "preprocessor_config.json").write_text(json.dumps(pictures))
+    (folder / "preprocessor_config.json").write_text(json.dumps(images))
     return make_tokenizer(folder, template, TILE_TOKENS if family == "idefics3" else CELL_TOKENS)
 
 

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from workbench.api import resume, train
-    from workbench.chat.session import Chat
     from workbench.config.train import TrainConfig
     from workbench.data.examples import Example, TokenSequence
     from workbench.errors import Failure, InputError
     from workbench.evaluation.evaluate import evaluate
-    from workbench.runs.folder import Run
+    from workbench.inference.session import Chat
+    from workbench.runs.store.folder import Run
     from workbench.training.loop import Trainer
-    from workbench.training.objective import Objective, Term
+    from workbench.training.objectives.base import Objective, Term
 
 __all__ = [
     "Chat",
@@ -32,14 +32,14 @@ __all__ = [
 # Each name is imported on first use, so that a command loads only what it needs.
 _MODULES = {
     "api": ("resume", "train"),
-    "chat.session": ("Chat",),
+    "inference.session": ("Chat",),
     "config.train": ("TrainConfig",),
     "data.examples": ("Example", "TokenSequence"),
     "errors": ("Failure", "InputError"),
     "evaluation.evaluate": ("evaluate",),
-    "runs.folder": ("Run",),
+    "runs.store.folder": ("Run",),
     "training.loop": ("Trainer",),
-    "training.objective": ("Objective", "Term"),
+    "training.objectives.base": ("Objective", "Term"),
 }
 
 

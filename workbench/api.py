@@ -10,16 +10,16 @@ from typing import Any, cast
 from PIL import Image
 
 from workbench.config.train import TrainConfig
-from workbench.data import pictures
+from workbench.data import images
 from workbench.data.examples import Example
 from workbench.errors import InputError
-from workbench.runs.folder import Run
+from workbench.runs.create import changed_for_resume, new_run, resolve_start
 from workbench.runs.launch import run_in_foreground
-from workbench.runs.start import changed_for_resume, new_run, resolve_start
+from workbench.runs.store.folder import Run
 from workbench.storage import write_text
 from workbench.training.data import OwnExamples, TrainingData
 from workbench.training.loop import Callback
-from workbench.training.objective import Objective
+from workbench.training.objectives.base import Objective
 
 Examples = Sequence[Mapping[str, Any]] | Sequence[Example]
 
@@ -37,7 +37,7 @@ def train(
     """Train a new run in this process. `settings` are laid over `config`.
 
     `examples` and `validation` take the place of `data` and `val_data`. They are rows in any shape that a data file may
-    have, or tokenised `Example`s.
+    have, or tokenized `Example`s.
     """
     if isinstance(objective, str):
         settings, objective = settings | {"objective": objective}, None
@@ -63,7 +63,7 @@ def resume(
     callbacks: Sequence[Callback] = (),
     **changes: Any,
 ) -> Run:
-    """Go on from the last checkpoint. A run keeps neither tokenised examples nor an objective: pass them again."""
+    """Go on from the last checkpoint. A run keeps neither tokenized examples nor an objective: pass them again."""
     run = run if isinstance(run, Run) else Run.find(run)
     with changed_for_resume(run, changes) as changed:
         run_in_foreground(changed, callbacks, _own_examples(changed, examples, validation), objective)
@@ -74,7 +74,7 @@ def _own_examples(run: Run, examples: Examples, validation: Examples) -> Trainin
     if not any(isinstance(example, Example) for example in (*examples, *validation)):
         return None
     if not all(isinstance(example, Example) for example in (*examples, *validation)):
-        raise InputError("examples", "mix rows and tokenised examples", "Give all in one form.")
+        raise InputError("examples", "mix rows and tokenized examples", "Give all in one form.")
     return OwnExamples(
         resolve_start(run.config), cast(Sequence[Example], examples), cast(Sequence[Example], validation)
     )
@@ -88,13 +88,13 @@ def _as_lines(rows: Examples) -> str:
 
 
 def _plain(value: Any, key: str = "") -> Any:
-    """With pictures as a file in the run's folder can hold them: embedded, or by a path that holds from there."""
+    """With images as a file in the run's folder can hold them: embedded, or by a path that holds from there."""
     if isinstance(value, Image.Image):
         drawn = value.convert("RGB") if value.mode in ("CMYK", "YCbCr") else value  # PNG holds neither
         drawn.save(png := io.BytesIO(), "PNG", exif=value.getexif())
         value = png.getvalue()
     if isinstance(value, bytes):
-        return pictures.data_url(value)
+        return images.data_url(value)
     if isinstance(value, Mapping):
         return {name: _plain(one, name) for name, one in value.items()}
     if isinstance(value, list | tuple):

@@ -12,6 +12,6 @@ ASSETS = _PACKAGE / "assets" if (_PACKAGE / "assets").is_dir() else _PACKAGE.par
 
 
 def home() -> Path:
-    """The folder for runs, imported data sets and caches. It may not exist yet."""
+    """The folder for runs, imported datasets and caches. It may not exist yet."""
     chosen = os.environ.get("WORKBENCH_HOME") or platformdirs.user_data_dir("finetune-workbench", appauthor=False)
     return Path(chosen).expanduser().absolute()

@@ -8,13 +8,12 @@ from pathlib import Path
 
 from gradio.utils import get_upload_folder
 
-from workbench import model_code
 from workbench.config.settings import Settings, describe
 from workbench.config.train import TrainConfig, reward_file
 from workbench.errors import InputError
-from workbench.models import model_folder
+from workbench.models import model_code, model_folder
 
-# A Hub id, or the name of a run, a sample or an imported data set.
+# A Hub id, or the name of a run, a sample or an imported dataset.
 _NAME = re.compile(r"\w[\w.@+= -]*(/\w[\w.-]*)?")
 # Settings whose text is never opened.
 _WORDS = {"columns", "log_model", "log_project", "sample_prompt", "split", "stop", "subset", "targets", "vary"}
@@ -29,7 +28,7 @@ class Access:
     hub_login: bool = True
 
     def source(self, given: str) -> str:
-        """A model, data set, run or file to read. Visitors may give names, Hub ids and their uploads."""
+        """A model, dataset, run or file to read. Visitors may give names, Hub ids and their uploads."""
         if self.paths or not given or _is_upload(given):
             return given
         if _NAME.fullmatch(given) and not any(map(os.path.lexists, (given, given.rpartition("@")[0]))):
@@ -80,9 +79,9 @@ class Access:
                 check, value = self.reward if name == "reward" else self.source, getattr(config, name)
                 for one in value if setting.repeated else [value]:
                     check(one)
-        if getattr(config, "fetch_pictures", False) and not self.paths:
-            fix = _ask("Put the pictures into the upload", "--allow-paths")
-            raise InputError("--fetch-pictures", "a shared app fetches no address from its machine", fix)
+        if getattr(config, "fetch_images", False) and not self.paths:
+            fix = _ask("Put the images into the upload", "--allow-paths")
+            raise InputError("--fetch-images", "a shared app fetches no address from its machine", fix)
         if isinstance(config, TrainConfig):
             self.runnable(config)
 

@@ -1,4 +1,4 @@
-"""Pictures' pixels and tokens against transformers' processors, and sequences that hold pictures."""
+"""Images' pixels and tokens against transformers' processors, and sequences that hold images."""
 
 import io
 import json
@@ -9,12 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from tests.tiny import picture_bytes
-from workbench.data import pixels
-from workbench.data.examples import Example, Picture, TokenSequence
+from tests.tiny import image_bytes
+from workbench.data.examples import Example, ImageInput, TokenSequence
+from workbench.data.images import pixels
+from workbench.data.images.pixels import BadImage, open_image
+from workbench.data.images.processor import Processor
 from workbench.data.packing import make_pack
-from workbench.data.pixels import BadPicture, open_picture
-from workbench.data.processor import Processor
 from workbench.errors import InputError
 
 TILED = {"model_type": "idefics3", "image_token_id": 3, "vision_config": {"image_size": 16, "patch_size": 4}}
@@ -49,44 +49,44 @@ def encoded(image, kind="PNG", **options):
 def test_tiles_equal_those_of_the_saved_processor(tmp_path, size, shape):
     from transformers.models.idefics3 import Idefics3ImageProcessorPil, Idefics3Processor
 
-    ours, content = processor(tmp_path, TILED, size), picture_bytes(0, shape)
-    picture = ours.picture(content)
-    library = Idefics3ImageProcessorPil.from_dict(saved(ours.within(picture.side), tmp_path))
-    theirs = library([open_picture(content)], return_row_col_info=True)
-    np.testing.assert_allclose(ours.pixels(picture), theirs["pixel_values"][0], atol=1e-5)
+    ours, content = processor(tmp_path, TILED, size), image_bytes(0, shape)
+    image = ours.image(content)
+    library = Idefics3ImageProcessorPil.from_dict(saved(ours.within(image.side), tmp_path))
+    theirs = library([open_image(content)], return_row_col_info=True)
+    np.testing.assert_allclose(ours.pixels(image), theirs["pixel_values"][0], atol=1e-5)
 
     class Names:
         fake_image_token, global_image_tag = "<fake_token_around_image>", "<global-img>"
         image_token, image_seq_len = "<image>", 4
 
-    assert ours.text(picture) == Idefics3Processor.replace_image_token(Names, theirs, 0)
-    assert ours.text(picture).count("<image>") == picture.count
+    assert ours.text(image) == Idefics3Processor.replace_image_token(Names, theirs, 0)
+    assert ours.text(image).count("<image>") == image.count
 
 
 @pytest.mark.parametrize("shape", [(30, 17), (9, 44), (5, 5), (200, 200)])
 def test_cells_equal_those_of_the_saved_processor(tmp_path, shape):
     from transformers.models.qwen2_vl import Qwen2VLImageProcessorPil
 
-    ours, content = processor(tmp_path, CELLED, 48), picture_bytes(0, shape)
-    theirs = Qwen2VLImageProcessorPil.from_dict(saved(ours, tmp_path))([open_picture(content)])
-    picture = ours.picture(content)
-    np.testing.assert_allclose(ours.pixels(picture), theirs["pixel_values"], atol=1e-5)
-    assert [[1, picture.height // 4, picture.width // 4]] == np.asarray(theirs["image_grid_thw"]).tolist()
+    ours, content = processor(tmp_path, CELLED, 48), image_bytes(0, shape)
+    theirs = Qwen2VLImageProcessorPil.from_dict(saved(ours, tmp_path))([open_image(content)])
+    image = ours.image(content)
+    np.testing.assert_allclose(ours.pixels(image), theirs["pixel_values"], atol=1e-5)
+    assert [[1, image.height // 4, image.width // 4]] == np.asarray(theirs["image_grid_thw"]).tolist()
 
 
 def test_the_size_bounds_the_longest_side_and_scales_nothing_up(tmp_path):
     tiles, cells = processor(tmp_path, TILED, 48), processor(tmp_path, CELLED, 48)
-    assert [tiles.picture(picture_bytes(0, shape)).count for shape in [(9, 9), (30, 9), (99, 99)]] == [4, 12, 40]
-    assert [cells.picture(picture_bytes(0, shape)).count for shape in [(9, 9), (96, 16), (999, 1)]] == [1, 6, 6]
+    assert [tiles.image(image_bytes(0, shape)).count for shape in [(9, 9), (30, 9), (99, 99)]] == [4, 12, 40]
+    assert [cells.image(image_bytes(0, shape)).count for shape in [(9, 9), (96, 16), (999, 1)]] == [1, 6, 6]
 
 
-def test_a_picture_that_changed_is_refused(tmp_path):
+def test_an_image_that_changed_is_refused(tmp_path):
     ours, file = processor(tmp_path, TILED, None), tmp_path / "cat.png"
-    file.write_bytes(picture_bytes(0))
-    picture = ours.picture(str(file))
-    file.write_bytes(picture_bytes(1))
+    file.write_bytes(image_bytes(0))
+    image = ours.image(str(file))
+    file.write_bytes(image_bytes(1))
     with pytest.raises(InputError, match=r"cat\.png: has changed"):
-        ours.pixels(picture)
+        ours.pixels(image)
 
 
 @pytest.mark.parametrize(
@@ -100,44 +100,44 @@ def test_a_picture_that_changed_is_refused(tmp_path):
     ],
 )
 def test_colours(image, kind, colour):
-    np.testing.assert_allclose(open_picture(encoded(image, kind)).getpixel((0, 0)), colour, atol=2)
+    np.testing.assert_allclose(open_image(encoded(image, kind)).getpixel((0, 0)), colour, atol=2)
 
 
-def test_exif_turns_a_picture_upright():
+def test_exif_turns_an_image_upright():
     lying, exif = Image.new("RGB", (32, 16), "blue"), Image.Exif()
     lying.paste("red", (0, 0, 16, 16))
     exif[0x0112] = 6  # its left is the top
-    upright = open_picture(encoded(lying, "JPEG", exif=exif))
+    upright = open_image(encoded(lying, "JPEG", exif=exif))
     assert upright.size == (16, 32)
     assert upright.getpixel((8, 4))[0] > 200 > upright.getpixel((8, 28))[0]
 
 
-def test_bad_pictures_say_what_is_wrong(tmp_path, monkeypatch):
+def test_bad_images_say_what_is_wrong(tmp_path, monkeypatch):
     monkeypatch.setattr(pixels, "MOST_PIXELS", 1000)
-    cases = {"missing": str(tmp_path / "no.png"), "not a picture": b"words", "broken": picture_bytes()[:200]}
-    for what, source in (cases | {"million pixels": picture_bytes(0, (40, 40))}).items():
-        with pytest.raises(BadPicture, match=what):
-            open_picture(source)
+    cases = {"missing": str(tmp_path / "no.png"), "not an image": b"words", "broken": image_bytes()[:200]}
+    for what, source in (cases | {"million pixels": image_bytes(0, (40, 40))}).items():
+        with pytest.raises(BadImage, match=what):
+            open_image(source)
 
 
 def of(*parts):
-    """A number is a trained token, and a letter a picture of 18 tokens in three rows."""
-    pictures = [Picture(b"", part, 0, 0, 0, 0, 18, 6) for part in parts if isinstance(part, str)]
+    """A number is a trained token, and a letter an image of 18 tokens in three rows."""
+    images = [ImageInput(b"", part, 0, 0, 0, 0, 18, 6) for part in parts if isinstance(part, str)]
     tokens = np.concatenate([[9], *([0] * 18 + [9] if isinstance(part, str) else [part] for part in parts)])
-    return TokenSequence(tokens, tokens > 0, tuple(pictures))
+    return TokenSequence(tokens, tokens > 0, tuple(images))
 
 
-def test_truncation_never_cuts_through_a_picture():
+def test_truncation_never_cuts_through_an_image():
     whole = of("a", 1, "b", 2)
     for length in range(len(whole) + 1):
         cut = whole.truncated(length)
         assert length - 18 < len(cut) <= length
-        assert (cut.tokens == 0).sum() == 18 * len(cut.pictures)
+        assert (cut.tokens == 0).sum() == 18 * len(cut.images)
     with pytest.raises(ValueError, match="18 placeholders"):
-        TokenSequence(whole.tokens[:30], whole.trained[:30], whole.pictures)
+        TokenSequence(whole.tokens[:30], whole.trained[:30], whole.images)
 
 
-def test_a_prefix_is_shared_only_where_the_pictures_are_equal():
+def test_a_prefix_is_shared_only_where_the_images_are_equal():
     def computed(*sequences):
         return len(make_pack([Example((one,)) for one in sequences]).tokens)
 
@@ -146,13 +146,15 @@ def test_a_prefix_is_shared_only_where_the_pictures_are_equal():
 
 @settings(max_examples=40)
 @given(st.lists(st.lists(st.sampled_from([1, 2, "a", "b"]), min_size=1, max_size=5), min_size=1, max_size=5))
-def test_each_target_sees_its_own_pictures_at_its_own_positions(described):
+def test_each_target_sees_its_own_images_at_its_own_positions(described):
     pack = make_pack([Example((of(*parts),)) for parts in [["a"], *described]])
-    labels = [(picture.digest, row) for picture in pack.sights.pictures for row in range(18)] + [None]
+    labels = [(image.digest, row) for image in pack.packed_images.images for row in range(18)] + [None]
     for sequence, targets in zip(pack.sequences, pack.sequence_targets, strict=True):
         last = pack.target_nodes[targets[-1]]
         path = pack.path(np.searchsorted(pack.bounds, last, "right") - 1)
         nodes = np.concatenate([np.arange(*pack.bounds[one : one + 2]) for one in path])[: len(sequence) - 1]
         own = {place: (one.digest, row) for one, places in sequence.placed() for row, place in enumerate(places)}
-        assert [labels[row] for row in pack.sights.rows[nodes]] == [own.get(place) for place in range(len(nodes))]
-        assert (pack.sights.axes[:, nodes] == sequence.axes()[:, :-1]).all()
+        assert [labels[row] for row in pack.packed_images.rows[nodes]] == [
+            own.get(place) for place in range(len(nodes))
+        ]
+        assert (pack.packed_images.axes[:, nodes] == sequence.axes()[:, :-1]).all()

@@ -11,10 +11,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from tests.tiny import VOCABULARY
 from workbench.config.engine import EngineConfig
 from workbench.data.examples import Example, TokenSequence
+from workbench.data.images.processor import Processor
 from workbench.data.packing import make_packs
-from workbench.data.processor import Processor
 from workbench.engines import load_engine
-from workbench.engines.vision import is_trained
+from workbench.models.vision import is_trained
 
 
 def sample_examples(seed=0, scale=1):
@@ -86,13 +86,13 @@ def _place_of(model, name):
 def library_logits(model, sequence):
     """With pixels, and with the positions that the library works out from them."""
     given = {"input_ids": torch.tensor(sequence.tokens)[None].long()}
-    if sequence.pictures:
-        processor, tiled = Processor.load(model.name_or_path), not sequence.pictures[0].columns
-        pixels = torch.from_numpy(np.concatenate([processor.pixels(picture) for picture in sequence.pictures]))
+    if sequence.images:
+        processor, tiled = Processor.load(model.name_or_path), not sequence.images[0].columns
+        pixels = torch.from_numpy(np.concatenate([processor.pixels(image) for image in sequence.images]))
         given["pixel_values"] = pixels[None] if tiled else pixels
         if not tiled:
             patch = model.config.vision_config.patch_size
-            grids = [(1, picture.height // patch, picture.width // patch) for picture in sequence.pictures]
+            grids = [(1, image.height // patch, image.width // patch) for image in sequence.images]
             given["image_grid_thw"] = torch.tensor(grids)
             given["mm_token_type_ids"] = (given["input_ids"] == model.config.image_token_id).long()
     return model(**given).logits[0]

@@ -10,7 +10,7 @@ from workbench.config.engine import EngineConfig
 from workbench.data.examples import Example, TokenSequence
 from workbench.data.packing import make_pack
 from workbench.engines import load_engine
-from workbench.engines.architecture import FAST_FAMILIES
+from workbench.models.architecture import FAST_FAMILIES
 
 SMALL_PIECES = {"block_size": 16, "chunk_size": 24, "loss_chunk": 7}
 
@@ -75,7 +75,7 @@ def test_methods(engine_name, family_model, settings, tmp_path):
 
 
 @pytest.mark.parametrize(("family", "bits"), [("qwen3_moe", 4), ("qwen3_moe", 8), ("deepseek_v3", 4)])
-def test_quantised_experts(engine_name, family_model, family, bits, tmp_path):
+def test_quantized_experts(engine_name, family_model, family, bits, tmp_path):
     engine = trained_engine(family_model(family), engine_name, bits=bits, recompute="all", **SMALL_PIECES)
     original, weights = load_file(family_model(family) / "model.safetensors"), dict(engine.base_weights())
     experts = [name for name in original if ".experts." in name]

@@ -67,7 +67,7 @@ def test_settings_that_cannot_work_are_refused_with_the_fix(tiny_model, settings
 def test_bits_are_refused_for_a_checkpoint_in_fp8(tiny_model, tmp_path):
     file = shutil.copytree(tiny_model, tmp_path / "model") / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"quantization_config": {"quant_method": "fp8"}}))
-    with pytest.raises(InputError, match="already quantised"):
+    with pytest.raises(InputError, match="already quantized"):
         load_engine(EngineConfig(model=file.parent, engine="torch", bits=4))
 
 
@@ -108,7 +108,7 @@ def test_an_adapter_of_the_language_model_alone_fits_the_whole(family_model, tmp
     np.testing.assert_allclose(found, engine.score(pack).logprobs, atol=1e-4)
 
 
-def test_a_checkpoint_that_bitsandbytes_quantised(tiny_model, tmp_path):
+def test_a_checkpoint_that_bitsandbytes_quantized(tiny_model, tmp_path):
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
     nested = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
@@ -118,12 +118,12 @@ def test_a_checkpoint_that_bitsandbytes_quantised(tiny_model, tmp_path):
     assert len(weights) == 14
     for name, weight in weights.items():
         assert 0.02 < np.linalg.norm(weight - original[name]) / np.linalg.norm(weight) < 0.12
-    with pytest.raises(InputError, match="already quantised"):
+    with pytest.raises(InputError, match="already quantized"):
         load_engine(EngineConfig(model=tmp_path, engine="torch", method="full"))
 
 
 @pytest.mark.parametrize(("bits", "least", "most"), [(4, 0.02, 0.12), (8, 0.001, 0.01)])
-def test_quantised_weights_are_near_the_originals(engine_name, tiny_model, bits, least, most):
+def test_quantized_weights_are_near_the_originals(engine_name, tiny_model, bits, least, most):
     original = load_file(tiny_model / "model.safetensors")
     weights = dict(trained_engine(tiny_model, engine_name, bits=bits).base_weights())
     assert len(weights) == 14

@@ -18,7 +18,7 @@ def tables(model, engine, **scaling):
         return np.stack([table.chunk(2, dim=-1)[0].cpu().numpy() for table in both])
     import mlx.core as mx
 
-    from workbench.engines.mlx.layers import turns_at
+    from workbench.engines.mlx.fast.layers import turns_at
 
     rope = loaded.model.layers[0].self_attn.rope
     return np.stack([np.array(table)[:, 0] for table in turns_at(rope, mx.array(POSITIONS), len(POSITIONS))])

@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from tests.engines.reference import library_model, trained_engine
-from workbench.engines.architecture import FAST_FAMILIES
 from workbench.engines.protocol import Sampling
+from workbench.models.architecture import FAST_FAMILIES
 
 PROMPTS = [list(range(*span)) for span in [(10, 40), (100, 105), (10, 40), (50, 67), (200, 209)]]
 

@@ -15,7 +15,7 @@ from tests.engines.reference import (
 )
 from tests.tiny import make_model
 from workbench.data.packing import make_pack
-from workbench.engines.torch import flash_attention, graphs, kernels, tiled_attention, trunk_attention
+from workbench.engines.torch.fast import flash_attention, graphs, kernels, tiled_attention, trunk_attention
 
 on_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 

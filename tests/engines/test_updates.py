@@ -101,10 +101,10 @@ def test_a_bfloat16_model_is_saved_as_bfloat16(engine_name, tmp_path):
     assert json.loads((tmp_path / "config.json").read_text())["dtype"] == "bfloat16"
 
 
-def test_economising_changes_no_result(engine_name, tiny_model):
+def test_reducing_memory_changes_no_result(engine_name, tiny_model):
     engine = trained_engine(tiny_model, engine_name)
     loss, gradients = engine_pass(engine, sample_examples())
-    changes = list(iter(engine.economise, None))
+    changes = list(iter(engine.reduce_memory, None))
     assert "recomputing every layer" in changes
     assert engine.pack_tokens == 256
     again, leaner = engine_pass(engine, sample_examples())

@@ -2,7 +2,7 @@ from fractions import Fraction
 
 import pytest
 
-from workbench.data import answers
+from workbench.replies import answers
 
 
 def calling(*calls):

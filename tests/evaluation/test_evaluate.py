@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.taught import GREETING, ROWS, exchange, write_picture_rows, write_rows
-from tests.tiny import make_model, picture_bytes
+from tests.taught import GREETING, ROWS, exchange, write_image_rows, write_rows
+from tests.tiny import image_bytes, make_model
 from workbench.api import resume, train
 from workbench.cli import main
 from workbench.errors import InputError
@@ -103,15 +103,15 @@ def test_text_preferences_and_a_test_part(taught, tmp_path):
     assert figures["preferred"].tuned == figures["exact_match"].tuned == 1
 
 
-def test_pictures_are_seen_and_tell_rows_apart(sighted, tmp_path, engine_name):
-    data = write_picture_rows(tmp_path)
+def test_images_are_seen_and_tell_rows_apart(sighted, tmp_path, engine_name):
+    data = write_image_rows(tmp_path)
     (tmp_path / "nothing.png").write_bytes((tmp_path / "good.png").read_bytes())
-    (tmp_path / "city.png").write_bytes(picture_bytes(9))
+    (tmp_path / "city.png").write_bytes(image_bytes(9))
     good, swapped, new = evaluate(sighted, data=data, max_tokens=6, engine=engine_name).pairs
     assert (good.tuned.checks, swapped.tuned.checks) == ({"exact_match": True}, {"exact_match": False})
     assert swapped.tuned.reply == good.tuned.reply and good.tuned.loss < swapped.tuned.loss
     assert good.seen and not new.seen
-    assert (good.question, [Path(one).name for one in good.pictures]) == ("What is it?", ["good.png"])
+    assert (good.question, [Path(one).name for one in good.images]) == ("What is it?", ["good.png"])
 
 
 def test_pieces_held_out_of_one_long_text_are_not_called_seen(tiny_model):

@@ -12,12 +12,13 @@ from safetensors.numpy import load_file, save_file
 from tests.tiny import make_model, make_tokenizer
 from workbench.cli import main
 from workbench.errors import Failure, InputError
-from workbench.export import merged, verify
+from workbench.export.formats import merged
 from workbench.export.record import ExportConfig
 from workbench.export.tuned import rounded
+from workbench.export.verification import verify
 from workbench.export.writing import export
 from workbench.machine import this_machine
-from workbench.runs.folder import Run
+from workbench.runs.store.folder import Run
 
 needs_mlx = pytest.mark.skipif("mlx" not in this_machine().engines, reason="MLX is not installed")
 MLX = pytest.param("mlx", marks=needs_mlx)
@@ -126,7 +127,7 @@ def test_an_adapter_that_does_not_fit_the_model_is_an_error(trained, tmp_path, f
 
 
 @pytest.mark.parametrize("bits", [4, 8])
-def test_a_quantised_run_merges_onto_the_weights_it_was_trained_against(trained, engine_name, bits):
+def test_a_quantized_run_merges_onto_the_weights_it_was_trained_against(trained, engine_name, bits):
     result = export(trained(engine=engine_name, bits=bits), ExportConfig(format="merged"))
     # bitsandbytes' 8-bit layers round their inputs as well, which no weight can hold.
     assert all(
@@ -136,7 +137,7 @@ def test_a_quantised_run_merges_onto_the_weights_it_was_trained_against(trained,
 
 
 @pytest.mark.parametrize("stacked", [False, True])
-def test_quantised_experts_are_merged_as_they_were_trained_against(trained, engine_name, stacked, tmp_path):
+def test_quantized_experts_are_merged_as_they_were_trained_against(trained, engine_name, stacked, tmp_path):
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(make_model(tmp_path / "usual", "qwen3_moe"))
@@ -147,18 +148,18 @@ def test_quantised_experts_are_merged_as_they_were_trained_against(trained, engi
 
 
 @pytest.mark.parametrize("format", ["peft", MLX])
-def test_the_adapter_of_a_quantised_run_is_measured_on_the_unquantised_base(trained, engine_name, format):
+def test_the_adapter_of_a_quantized_run_is_measured_on_the_unquantized_base(trained, engine_name, format):
     result = export(trained(engine=engine_name, bits=4), ExportConfig(format=format))
     assert result.verified and result.checks[0].error > 0.01 and "trained on 4-bit weights" in result.verdict
 
 
 @needs_mlx
-def test_requantising_is_measured_and_fails_when_it_rounds_the_fine_tune_away(trained, tmp_path):
-    quantised = export(trained(), ExportConfig(format="merged", precision="mlx-4bit"), tmp_path / "4bit")
-    assert [check.consumer for check in quantised.checks] == ["mlx-lm"] and 0.5 < quantised.checks[0].kept < 1.2
+def test_requantizing_is_measured_and_fails_when_it_rounds_the_fine_tune_away(trained, tmp_path):
+    quantized = export(trained(), ExportConfig(format="merged", precision="mlx-4bit"), tmp_path / "4bit")
+    assert [check.consumer for check in quantized.checks] == ["mlx-lm"] and 0.5 < quantized.checks[0].kept < 1.2
     assert load_file(tmp_path / "4bit/model.safetensors")["model.layers.0.mlp.up_proj.weight"].dtype == np.uint32
 
-    slight = trained(model=quantised.folder, engine="mlx", lr=1e-3, data="pirate-chat")
+    slight = trained(model=quantized.folder, engine="mlx", lr=1e-3, data="pirate-chat")
     assert_exact(export(slight, ExportConfig(format="merged")))
     with pytest.raises(Failure, match="the fine-tune is lost"):
         export(slight, ExportConfig(format="merged", precision="mlx-4bit"), tmp_path / "again")
@@ -215,7 +216,7 @@ def test_the_command_exports_a_checkpoint_and_overwrites_nothing(trained, tmp_pa
         (["export", str(run.path), "--precision", "q8_0"], "peft is not written in q8_0"),
         (["export", str(run.path), "--checkpoint", "3"], "has no checkpoint"),
         (["export", str(run.path), "--out", str(out / weights / "below")], "can't be written"),
-        (["export", "nowhere"], "is no run"),
+        (["export", "nowhere"], "is not a run"),
     ]:
         assert main(words) == 2
         assert message in capsys.readouterr().err

@@ -14,10 +14,10 @@ from workbench.data.render import Renderer
 from workbench.engines import load_for_inference
 from workbench.engines.protocol import Sampling
 from workbench.errors import InputError
-from workbench.export import verify
-from workbench.export.modelfile import prompt_text, write_modelfile
+from workbench.export.formats.gguf.modelfile import prompt_text, write_modelfile
 from workbench.export.record import ExportConfig
-from workbench.export.servers import OLLAMA_MODEL, llama_server, ollama_server
+from workbench.export.verification import verify
+from workbench.export.verification.servers import OLLAMA_MODEL, llama_server, ollama_server
 from workbench.export.writing import export
 
 GGUF = ExportConfig(format="gguf")

@@ -8,7 +8,7 @@ from huggingface_hub import constants
 
 from tests.hub import PART_SIZE, READ_TOKEN, TOKEN, Repo
 from workbench.errors import Failure, InputError
-from workbench.export.hub import Destination, owners, upload_folder
+from workbench.export.hub.upload import Destination, owners, upload_folder
 from workbench.paths import home
 from workbench.public_names import public_name, without_paths
 

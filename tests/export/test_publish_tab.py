@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 from tests.browser import choose, open_tab
 from tests.hub import TOKEN, Repo
 from tests.page.audit import audit
-from workbench.runs.folder import runs_folder
+from workbench.runs.store.folder import runs_folder
 
 
 @pytest.mark.thorough
@@ -27,7 +27,7 @@ def test_export_edit_and_push(trained, hub, open_app, workbench_home, monkeypatc
     card = page.get_by_label("Card")
     card.fill(card.input_value() + "\nMy own words.")
     page.get_by_label("Hub token").fill(TOKEN)
-    page.get_by_role("button", name="List my organisations").click()
+    page.get_by_role("button", name="List my organizations").click()
     expect(page.get_by_label("Owner", exact=True)).to_have_value("ada")
     choose(page, "Owner", "lab")
     push.click()
@@ -39,8 +39,8 @@ def test_export_edit_and_push(trained, hub, open_app, workbench_home, monkeypatc
     assert hub.repos["lab/tuned"].files["README.md"].endswith(b"My own words.")
     assert not any(TOKEN.encode() in file.read_bytes() for file in workbench_home.rglob("*") if file.is_file())
 
-    page.get_by_label("A data set").check()
-    choose(page, "Data set", "pirate-chat")
+    page.get_by_label("A dataset").check()
+    choose(page, "Dataset", "pirate-chat")
     page.get_by_label("Repository").first.fill("ada/pirates")
     open_tab(page, "Evaluate")
     open_tab(page, "Publish")  # which keeps the choice

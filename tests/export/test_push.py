@@ -28,10 +28,10 @@ def test_a_run_is_pushed_privately_with_a_card_and_no_local_path(trained, hub, t
     assert repo.private and {"README.md", "loss.png"} < set(repo.files)
     for name, content in repo.files.items():
         assert str(tmp_path_factory.getbasetemp()).encode() not in content and TOKEN.encode() not in content, name
-    assert "base_model" not in front_matter(repo.files["README.md"].decode())  # the Hub refuses what is no id
+    assert "base_model" not in front_matter(repo.files["README.md"].decode())  # the Hub refuses what is not an id
 
 
-def test_the_card_tells_of_the_licence_data_settings_and_checks(trained, hub, tiny_model, tmp_path):
+def test_the_card_tells_of_the_licence_datasettings_and_checks(trained, hub, tiny_model, tmp_path):
     model = shutil.copytree(tiny_model, tmp_path / "base <b>")
     (model / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
     run = trained(model=model)
@@ -81,7 +81,7 @@ def test_a_card_is_previewed_edited_and_scanned(trained, hub, tmp_path, capsys):
     assert hub.repos["ada/tuned"].files["README.md"] == b"Mine."
 
 
-def test_a_data_set_is_pushed_as_canonical_rows(hub, tmp_path, capsys):
+def test_a_dataset_is_pushed_as_canonical_rows(hub, tmp_path, capsys):
     rows = [{"question": "Key?", "answer": SECRET}, *[{"question": "Hi", "answer": REPLY}] * 2]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     command = ["push", "--data", str(tmp_path / "rows.jsonl"), "--repo", "ada/rows", "--dedupe", "exact"]
@@ -101,9 +101,9 @@ def test_a_data_set_is_pushed_as_canonical_rows(hub, tmp_path, capsys):
     [
         (["--repo", "ada/x"], "either RUN or --data"),
         (["nowhere"], "no repository name"),
-        (["nowhere", "--repo", "ada/x"], "is no run"),
+        (["nowhere", "--repo", "ada/x"], "is not a run"),
         (["--data", "pirate-chat", "--repo", "ada/x", "--format", "gguf"], "applies only to a run"),
-        (["nowhere", "--repo", "ada/x", "--redact"], "applies only to a data set"),
+        (["nowhere", "--repo", "ada/x", "--redact"], "applies only to a dataset"),
         (["nowhere", "--repo", "ada/x", "--card", "missing.md"], "can't be read"),
     ],
 )

@@ -62,7 +62,7 @@ def test_bad_flags_get_one_message():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for flags, message in [
             (["--port", str(taken.getsockname()[1])], "Choose another --port"),
-            (["--port", "0"], "is no port"),
+            (["--port", "0"], "is not a port"),
             (["--demo", "--allow-paths"], "can't be lifted"),
             (["--demo-model", "owner/name"], "Add --demo"),
             (["--demo", "--demo-model", "/no/such/folder"], "neither a model's folder"),

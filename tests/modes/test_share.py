@@ -15,9 +15,9 @@ from workbench.config.evaluation import EvalConfig
 from workbench.config.train import TrainConfig
 from workbench.errors import InputError
 from workbench.runs import queue
-from workbench.runs.folder import Run, all_runs
-from workbench.runs.sweep import Search, Sweep
-from workbench.workers import Worker
+from workbench.runs.store.folder import Run, all_runs
+from workbench.runs.studies.sweep import Search, Sweep
+from workbench.subprocesses import Subprocess
 
 VISITOR = Access(paths=False, code=False, hub_login=False)
 PRIVATE = "the owner's private text"
@@ -73,7 +73,7 @@ def test_no_tab_opens_a_path(shared, client, owners):
         answer("Evaluate", "Evaluate", {"Run": run, "Held-out data": file}),
         answer("Evaluate", "Evaluate", {"Run": run, "Against": folder}),
         answer("Publish", "Export and verify", {"Run": run, "Folder": f"{folder}/out"}),
-        answer("Publish", "Export and verify", {"What to publish": "A data set", "Data set": file}),
+        answer("Publish", "Export and verify", {"What to publish": "A dataset", "Dataset": file}),
         answer("Runs", "Clone", {"Chosen runs": [folder]}),
     ]
     assert [text for text in answers if "--allow-paths" not in text or "private text" in text] == []
@@ -96,12 +96,12 @@ def test_no_tab_runs_code(shared, client, owners):
 def test_the_owners_token_is_out_of_reach(shared, client):
     for tab, button, fields in [
         ("Publish", "Push to the Hub", {"Repository": "owner/name"}),
-        ("Publish", "List my organisations", {}),
+        ("Publish", "List my organizations", {}),
         ("Runs", "Push the comparison", {"Repo": "owner/name"}),
         ("Runs", "Sync", {"Space": "owner/name"}),
     ]:
         assert "--allow-hub-login" in press(client, shared[0], tab, button, fields)
-    with Worker() as worker:
+    with Subprocess() as worker:
         assert worker.call("huggingface_hub:get_token") is None
 
 
@@ -142,7 +142,7 @@ def test_visitors_give_names_and_uploads_but_no_paths(tmp_path, monkeypatch):
     words = TrainConfig(objective="grpo", reward=["regex:a/b.py:c", "json"], sample_prompt="What is /etc?")
     for config in (words.replace(targets="q_proj,v_proj", split="train"), Search(vary="rank=4,8")):
         VISITOR.settings(config)
-    for config in (words.replace(reward="json:work"), EvalConfig(tools_file="work"), TrainConfig(fetch_pictures=True)):
+    for config in (words.replace(reward="json:work"), EvalConfig(tools_file="work"), TrainConfig(fetch_images=True)):
         with pytest.raises(InputError, match="--allow-paths"):
             VISITOR.settings(config)
     assert (VISITOR.hub_token(" typed "), Access().hub_token("")) == ("typed", None)

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 
 from tests.browser import button, open_tab, press, type_into, unfold, wait_for_tab
 from tests.page.audit import audit
-from workbench.runs.folder import all_runs
+from workbench.runs.store.folder import all_runs
 
 APP = Path(__file__).parents[2] / "app.py"
 

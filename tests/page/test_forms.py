@@ -9,9 +9,9 @@ import gradio as gr
 import pytest
 from huggingface_hub import HfApi, ModelInfo
 
-from tabs import train_checks
-from tabs.parts import pickers, presets, views
-from tabs.parts.forms import Form
+from tabs.components import pickers, presets, views
+from tabs.components.forms import Form
+from tabs.train import checks as train_checks
 from workbench.cli import train
 from workbench.cli.flags import given_settings
 from workbench.config.command import as_command

@@ -10,11 +10,11 @@ import pytest
 from playwright.sync_api import expect
 
 from tabs import launcher
-from tabs.parts import languages
+from tabs.components import languages
 from tabs.server.access import Access
 from tests.browser import button, unfold
 from workbench.config.train import TrainConfig
-from workbench.runs.folder import Run
+from workbench.runs.store.folder import Run
 
 ROOT = Path(__file__).parents[2]
 VIEWS = r"views\.(note|empty|heading|progress|chart|facts|table)"

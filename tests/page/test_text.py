@@ -4,7 +4,7 @@ from playwright.sync_api import expect
 
 from tests.browser import button, open_tab
 from workbench.config.train import TrainConfig
-from workbench.runs.folder import Run
+from workbench.runs.store.folder import Run
 
 # Markup, Markdown, and the two kinds of template that gr.HTML knows.
 MARKUP = "<img class=injected src=x> ![a](x) ${1+1} {{value}}"
@@ -42,5 +42,5 @@ def test_names_and_messages_stay_text_on_every_tab(open_app, hub, tmp_path):
 
     # Even markup that did get through could load nothing from another server.
     load = "src => new Promise(done => Object.assign(new Image(), {src, onload: done, onerror: done}))"
-    page.evaluate(load, f"{hub.url}/picture.png")
-    assert "/picture.png" not in hub.requests
+    page.evaluate(load, f"{hub.url}/image.png")
+    assert "/image.png" not in hub.requests

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from tests.browser import button, choose, type_into, unfold
 from workbench.config.train import TrainConfig
-from workbench.runs.folder import Run, all_runs
+from workbench.runs.store.folder import Run, all_runs
 
 HOSTILE = '<img src="x" onerror="throw 1"> ${throw 2} {{value}}'
 

@@ -1,7 +1,7 @@
 import random
 
 from tests.reading.helpers import Read, assistant, call, chat, user
-from workbench.data.duplicates import Duplicate, Finder
+from workbench.data.quality.duplicates import Duplicate, Finder
 
 
 def test_exact_duplicates_may_differ_in_call_ids_only():

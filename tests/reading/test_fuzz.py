@@ -14,7 +14,7 @@ from tests.reading import agent_logs
 from tests.reading.helpers import Read, chat, jsonl, write
 from tests.reading.test_files import SAME_ROWS
 from tests.reading.test_shapes import SHAPES
-from workbench.data import duplicates, secrets
+from workbench.data.quality import duplicates, secrets
 from workbench.data.readers import json_text
 from workbench.errors import InputError
 

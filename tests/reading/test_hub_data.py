@@ -15,10 +15,10 @@ import pytest
 
 from tests.reading.helpers import assistant, call, chat, jsonl, user
 from tests.reading.test_files import parquet
-from tests.tiny import picture_bytes
+from tests.tiny import image_bytes
 
 COMMIT = "c" * 40
-PICTURE = picture_bytes()
+IMAGE = image_bytes()
 CARD = """---
 configs:
 - config_name: chat
@@ -39,7 +39,7 @@ REPOS = {
     },
     "ada/tables": {f"data/{split}-00000-of-00001.parquet": parquet([chat(split, "b")]) for split in ("train", "test")},
     "ada/large": {"train.jsonl": jsonl({"text": "x" * 1000}).encode() * 20_000},
-    "ada/pictures": {"train/metadata.csv": b"file_name,text\nin/a.png,A cat\nb.png,Gone\n", "train/in/a.png": PICTURE},
+    "ada/images": {"train/metadata.csv": b"file_name,text\nin/a.png,A cat\nb.png,Gone\n", "train/in/a.png": IMAGE},
     "ada/gated": {"train.jsonl": b"{}"},
 }
 
@@ -114,7 +114,7 @@ results = {
     "parquet": read("ada/tables"),
     "parts": sources.parts("ada/tables", SourceConfig()),
     "preview": next(sources.read_rows("ada/large", SourceConfig())).where,
-    "pictures": read("ada/pictures"),
+    "images": read("ada/images"),
     "missing": read("ada/missing"),
     "gated": read("ada/gated"),
     "frameworks": sorted({"torch", "mlx", "transformers"} & sys.modules.keys()),
@@ -143,21 +143,21 @@ def results(tmp_path_factory):
     return json.loads(done.stdout) | {"bytes sent": server.sent}
 
 
-def test_hub_data_sets(results):
+def test_hub_datasets(results):
     assert results["train"] == [CALLS, ["ada/configs/chat/a.jsonl, line 2"]]
     assert results["held out"] == [[chat("held", "out")], []]
     assert results["parquet"] == [[chat("train", "b")], []]
     assert results["parts"] == ["train", "test"]
     assert results["frameworks"] == []
-    (content,), bad = results["pictures"]
-    assert Path(content["messages"][0]["content"][0]["image"]).read_bytes() == PICTURE
-    assert bad == ["ada/pictures/train/metadata.csv, line 3"]
+    (content,), bad = results["images"]
+    assert Path(content["messages"][0]["content"][0]["image"]).read_bytes() == IMAGE
+    assert bad == ["ada/images/train/metadata.csv, line 3"]
 
     assert results["preview"] == "ada/large/train.jsonl, line 1"
     assert results["bytes sent"] < len(REPOS["ada/large"]["train.jsonl"]) / 2
 
     assert all(word in results["no subset"] for word in ("chat", "other", "--subset"))
     assert "--split with one of: train_sft, test_sft" in results["no split"]
-    assert "no such file, folder, imported set or Hub data set" in results["missing"]
+    assert "no such file, folder, imported set or Hub dataset" in results["missing"]
     assert "is gated" in results["gated"]
     assert "HF_HUB_OFFLINE" in results["offline"]

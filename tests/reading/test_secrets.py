@@ -3,7 +3,7 @@ import socket
 import pytest
 
 from tests.reading.helpers import assistant, call, user
-from workbench.data import secrets
+from workbench.data.quality import secrets
 
 
 def noise(length):

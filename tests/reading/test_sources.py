@@ -4,8 +4,9 @@ import pytest
 
 from tests.reading.helpers import Read, chat, jsonl, write
 from workbench.config.source import SourceConfig
-from workbench.data import library, sources
+from workbench.data import sources
 from workbench.data.rows import Row
+from workbench.data.sources import library
 from workbench.errors import InputError
 
 OPTIONS = SourceConfig()

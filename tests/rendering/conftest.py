@@ -18,7 +18,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    """Those that take pictures, by family."""
+    """Those that take images, by family."""
     return {family: str(make_model(tmp_path_factory.mktemp(family), family)) for family in SEEING}
 
 

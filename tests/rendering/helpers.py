@@ -83,7 +83,7 @@ def chat(*messages, **more):
 
 
 def unlike(number):
-    """Text that is no near duplicate of that for any other number."""
+    """Text that is not a near duplicate of that for any other number."""
     return hashlib.sha256(str(number).encode()).hexdigest()
 
 

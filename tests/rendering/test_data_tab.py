@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 from tests.browser import button, choose, open_tab, type_into, unfold
 from tests.rendering.helpers import chat, questions, reply, user, write_rows
-from tests.tiny import picture_bytes
+from tests.tiny import image_bytes
 from workbench.data.render import Renderer
 
 MARKUP = '<img src="x" onerror="throw 1">${1+1}'
@@ -57,22 +57,22 @@ def test_from_a_flawed_upload_to_data_that_is_ready_to_train(open_app, model, tm
 
 
 @pytest.mark.thorough
-def test_uploaded_pictures_show_with_their_cost_at_the_chosen_size(open_app, models, tmp_path):
+def test_uploaded_images_show_with_their_cost_at_the_chosen_size(open_app, models, tmp_path):
     Renderer.load(models["qwen3_vl"])
     page = open_app("Data")
     row, summary = (page.locator(f"#data-{name}") for name in ("row", "summary"))
     type_into(page, "Model", models["qwen3_vl"])
-    (tmp_path / "a.png").write_bytes(picture_bytes(size=(64, 32)))
+    (tmp_path / "a.png").write_bytes(image_bytes(size=(64, 32)))
     (tmp_path / "metadata.csv").write_text("file_name,caption\na.png,Noise\n")
     page.locator("#new-source input[type=file]").set_input_files([tmp_path / "a.png", tmp_path / "metadata.csv"])
-    expect(row.locator(".pictures")).to_contain_text("32 tokens")
-    assert row.locator("img").evaluate("async picture => (await picture.decode(), picture.naturalWidth)") == 64
+    expect(row.locator(".images")).to_contain_text("32 tokens")
+    assert row.locator("img").evaluate("async image => (await image.decode(), image.naturalWidth)") == 64
     unfold(page, "What is trained")
     size = page.locator("#data").get_by_label("Image size")
     size.fill("32")
     size.press("Enter")
-    expect(row.locator(".pictures")).to_contain_text("read as 32 × 16")
-    expect(summary).to_contain_text("Picture tokens8")
+    expect(row.locator(".images")).to_contain_text("read as 32 × 16")
+    expect(summary).to_contain_text("Image tokens8")
 
     choose(page, "Data", "team-badges")
-    expect(summary).to_contain_text("Pictures33")
+    expect(summary).to_contain_text("Images33")

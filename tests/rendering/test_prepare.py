@@ -24,7 +24,7 @@ from workbench.config.train import TrainConfig
 from workbench.data import cache, split
 from workbench.data.prepare import prepare
 from workbench.data.render import Renderer
-from workbench.data.tokenise import Tokeniser
+from workbench.data.tokenization.row_tokenizer import RowTokenizer
 from workbench.errors import InputError
 
 THOUGHTFUL = chat(user("A"), reply("B", reasoning_content="HMM"), user("C"), reply("<think>HMM</think>D"))
@@ -170,7 +170,7 @@ def test_the_cache_serves_a_later_run_until_something_changes(model, tmp_path, m
     config = DataConfig(model=model, data=write_rows(path, questions(20)))
     first = prepare(config)
     with monkeypatch.context() as patch:
-        patch.delattr(Tokeniser, "tokenise")
+        patch.delattr(RowTokenizer, "tokenize")
         assert prepare(TrainConfig(model=model, data=path, seed=5, val_fraction=0.5)).cache.folder == first.cache.folder
     assert prepare(config.replace(chat_template="plain")).fingerprint != first.fingerprint
 

@@ -8,23 +8,12 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 from transformers import AutoTokenizer
 
-from tests.rendering.helpers import (
-    STOCK,
-    TOOLS,
-    call,
-    encode,
-    renderer_for,
-    reply,
-    result,
-    system,
-    trained_texts,
-    user,
-)
+from tests.rendering.helpers import STOCK, TOOLS, call, encode, renderer_for, reply, result, system, trained_texts, user
 from tests.tiny import WORDS, make_tokenizer
 from workbench.data.render import Refusal, Renderer
-from workbench.data.replies import parse_reply
 from workbench.errors import InputError
 from workbench.models import model_folder
+from workbench.replies.parsing import parse_reply
 
 TALK = [
     system("Be brief."),
@@ -116,7 +105,7 @@ def test_a_text_has_exactly_one_start_and_one_end_token(tmp_path):
         assert renderer.document(text).tolist() == [*renderer.tokenizer.encode("The weather").ids, 2]
 
 
-def test_a_text_of_several_blocks_is_tokenised_as_a_whole(model):
+def test_a_text_of_several_blocks_is_tokenized_as_a_whole(model):
     renderer, text = Renderer.load(model), "The weather in that city is good.\n" * 7000
     assert renderer.document(text).tolist() == [*renderer.tokenizer.encode(text).ids, 2]
 
@@ -241,7 +230,7 @@ def test_what_a_template_needs_changed_is_reported():
     [
         ("{% for %}", "line 1"),
         ("Nothing of the messages", "leaves out"),
-        ("{{ raise_exception('Only for pictures') }}", "Only for pictures"),
+        ("{{ raise_exception('Only for images') }}", "Only for images"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{{ namespace(__html__=range) }}", "unsafe"),
     ],

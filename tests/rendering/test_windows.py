@@ -9,13 +9,13 @@ from tests.rendering.helpers import TOOLS, call, chat, renderer_for, reply, resu
 from workbench.config.data import DataConfig
 from workbench.data.render import jinja
 from workbench.data.rows import Row
-from workbench.data.tokenise import Tokeniser
+from workbench.data.tokenization.row_tokenizer import RowTokenizer
 
 RENDERERS = {name: renderer_for(name) for name in ("qwen2_5", "qwen3", "smollm2", "gemma3")}
 
 
-def tokenised(content, limit, template="qwen2_5"):
-    return Tokeniser(RENDERERS[template], DataConfig(), "supervised", limit).tokenise([Row(content, "log")])[0]
+def tokenized(content, limit, template="qwen2_5"):
+    return RowTokenizer(RENDERERS[template], DataConfig(), "supervised", limit).tokenize([Row(content, "log")])[0]
 
 
 def log(result_lengths):
@@ -37,7 +37,7 @@ def log(result_lengths):
 )
 def test_windows_fit_keep_the_task_and_train_each_reply_once(lengths, limit, template):
     renderer = RENDERERS[template]
-    sequences = [one for example in tokenised(log(lengths), limit, template).examples for one in example]
+    sequences = [one for example in tokenized(log(lengths), limit, template).examples for one in example]
     trained = [re.search(r"R(\d+)R", text)[1] for text in trained_texts(renderer, sequences)]
     assert trained == [str(number) for number in range(len(lengths))]
     for sequence in sequences:
@@ -48,7 +48,7 @@ def test_windows_fit_keep_the_task_and_train_each_reply_once(lengths, limit, tem
 
 
 def test_a_window_starts_with_the_latest_request_and_the_turn_before_it():
-    made = tokenised(log([0, *[300] * 12]), 2200)
+    made = tokenized(log([0, *[300] * 12]), 2200)
     before, last = (RENDERERS["qwen2_5"].decode(example[-1].tokens) for example in made.examples[-2:])
     recap = re.findall(r"R\d+R", before)[-1]
     assert "U0U" in last and re.findall(r"R\d+R", last)[0] == recap
@@ -56,7 +56,7 @@ def test_a_window_starts_with_the_latest_request_and_the_turn_before_it():
 
 
 def test_a_huge_result_keeps_both_ends_and_the_cut_is_reported():
-    made = tokenised(log([50_000, 0]), 4000)
+    made = tokenized(log([50_000, 0]), 4000)
     assert re.search(
         r"F0Fx+\n\[\.\.\. \d+ characters left out \.\.\.]\nx+E0E",
         RENDERERS["qwen2_5"].decode(made.examples[-1][-1].tokens),
@@ -68,13 +68,13 @@ def test_a_system_prompt_and_tools_longer_than_the_limit_give_way_to_the_replies
     content = log([20, 0])
     content["messages"][0] = system("RULES" + "y" * 5000)
     content["tools"] = [*TOOLS, {"type": "function", "function": {"name": "other", "description": "z" * 5000}}]
-    made = tokenised(content, 1200)
+    made = tokenized(content, 1200)
     assert len(trained_texts(RENDERERS["qwen2_5"], [one for example in made.examples for one in example])) == 2
     assert "system messages shortened" in made.problems[0].what and "only the tools" in made.problems[0].what
 
 
 def test_a_reply_longer_than_the_limit_is_cut_and_gets_no_end_token():
-    made = tokenised(chat(user("Q"), reply("a" * 900)), 400)
+    made = tokenized(chat(user("Q"), reply("a" * 900)), 400)
     assert len(made.examples[0][0]) == 400 and trained_texts(RENDERERS["qwen2_5"], made.examples[0])[0].endswith("a")
     assert [problem.kind for problem in made.problems] == ["reply cut short"]
 
@@ -86,7 +86,7 @@ def test_the_text_rendered_grows_in_step_with_the_log(template, monkeypatch):
 
     def work(turns):
         sizes.clear()
-        tokenised(log([100, 100, 0] * turns), 3000, template)
+        tokenized(log([100, 100, 0] * turns), 3000, template)
         return sum(sizes)
 
     work(1)
@@ -95,7 +95,7 @@ def test_the_text_rendered_grows_in_step_with_the_log(template, monkeypatch):
 
 def test_a_long_text_becomes_documents_that_predict_each_token_once():
     text = "".join(f"Line {number} of the text.\n" for number in range(200))
-    pieces = [example[0] for example in tokenised({"text": text}, 256).examples]
+    pieces = [example[0] for example in tokenized({"text": text}, 256).examples]
     renderer = RENDERERS["qwen2_5"]
     assert max(map(len, pieces)) <= 256 and all(renderer.decode(one.tokens).endswith("\n") for one in pieces[:-1])
     assert renderer.decode(np.concatenate([one.tokens[one.trained] for one in pieces])) == text[1:] + "</s>"

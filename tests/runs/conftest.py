@@ -6,8 +6,9 @@ import pytest
 
 from tests.runs.helpers import QUICKEST_ENGINE, exit_status, start_process
 from workbench.config.train import TrainConfig
-from workbench.runs import queue, worker
-from workbench.runs.folder import Run
+from workbench.runs import queue
+from workbench.runs.queue import dispatcher as worker
+from workbench.runs.store.folder import Run
 
 
 @pytest.fixture

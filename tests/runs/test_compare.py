@@ -5,10 +5,10 @@ import pytest
 from tests.runs.helpers import flags
 from workbench.cli import main
 from workbench.machine import this_machine
-from workbench.runs.compare import Comparison, Grid
-from workbench.runs.compare_report import make_report
-from workbench.runs.execute import execute
-from workbench.runs.folder import all_runs
+from workbench.runs.execution.in_process import execute
+from workbench.runs.store.folder import all_runs
+from workbench.runs.studies.compare import Comparison, Grid
+from workbench.runs.studies.compare_report import make_report
 
 
 def test_a_comparison_of_engines_and_bits_is_reported_and_pushed(config, hub, tmp_path, forked_queue, capsys):
@@ -20,8 +20,8 @@ def test_a_comparison_of_engines_and_bits_is_reported_and_pushed(config, hub, tm
     assert list(cells) == [f"{engine}{bits}" for engine in engines for bits in ("", "-4bit")]
     assert len(forked_queue) == len(cells)
     assert report["same_steps"] and len({cell["steps_digest"] for cell in cells.values()}) == 1
-    assert [(one["cell"], one["against"]) for one in report["quantisation"]] == [(f"{e}-4bit", e) for e in engines]
-    assert all(abs(one["val_loss"]) > 1e-4 for one in report["quantisation"])
+    assert [(one["cell"], one["against"]) for one in report["quantization"]] == [(f"{e}-4bit", e) for e in engines]
+    assert all(abs(one["val_loss"]) > 1e-4 for one in report["quantization"])
     assert [(one["cell"], one["against"]) for one in report["framework"]] == [(e, engines[0]) for e in engines[1:]]
     assert all(abs(one["val_loss"]) < 1e-3 for one in report["framework"])
 
@@ -30,7 +30,7 @@ def test_a_comparison_of_engines_and_bits_is_reported_and_pushed(config, hub, tm
     speed = sum(line["tokens"] for line in timed) / sum(line["seconds"] for line in timed)
     assert cells[engines[0]]["tokens_per_second"] == pytest.approx(speed)
     assert (comparison.path / "charts.png").read_bytes().startswith(b"\x89PNG")
-    assert "## Cost of quantisation" in (comparison.path / "report.md").read_text()
+    assert "## Cost of quantization" in (comparison.path / "report.md").read_text()
 
     repo = hub.repos["ada/both"]
     own = ("config.json", "metrics.jsonl", "train.log", "adapter/adapter_model.safetensors")

@@ -21,8 +21,8 @@ from tests.runs.helpers import free_port, start_command, wait_for_end, wait_unti
 from tests.training.helpers import assert_same_run
 from workbench.cli import main
 from workbench.runs import queue
-from workbench.runs.execute import execute
-from workbench.runs.folder import Run
+from workbench.runs.execution.in_process import execute
+from workbench.runs.store.folder import Run
 from workbench.storage import PARTIAL
 
 KILLS = 50 if THOROUGH else 6

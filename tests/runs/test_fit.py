@@ -9,10 +9,10 @@ from workbench.cli import main
 from workbench.config.train import TrainConfig
 from workbench.engines.base import BaseEngine
 from workbench.errors import OutOfMemory
-from workbench.runs import fit
-from workbench.runs.dry_run import dry_run
-from workbench.runs.execute import execute
-from workbench.runs.folder import Run, all_runs
+from workbench.runs.execution.in_process import execute
+from workbench.runs.preflight import fit_check
+from workbench.runs.preflight.dry_run import dry_run
+from workbench.runs.store.folder import Run, all_runs
 from workbench.training.loop import Trainer
 
 QWEN_3B = {
@@ -40,7 +40,7 @@ def free_disk(monkeypatch, free):
 
 
 def test_advice_needs_no_weights(large):
-    advice = fit.advise(large.replace(memory_limit=1000))
+    advice = fit_check.advise(large.replace(memory_limit=1000))
     assert advice.trainable_parameters == 29_933_568  # as PEFT counts it
     assert advice.memory > 6e9 and advice.disk_needed > 6e9  # the weights, and their download
     assert advice.remedies == () and "29,933,568 parameters" in str(advice)
@@ -58,40 +58,40 @@ def test_advice_needs_no_weights(large):
 def test_each_remedy_makes_it_fit(large, monkeypatch, settings, first_change):
     free_disk(monkeypatch, 10**13)
     config = large.replace(**settings)
-    advice = fit.advise(config)
+    advice = fit_check.advise(config)
     assert not advice.fits and str(advice).startswith("Does not fit")
     assert first_change.items() <= advice.remedies[0].changes.items()
     for remedy in advice.remedies:
-        cured = fit.advise(config.replace(**remedy.changes))
+        cured = fit_check.advise(config.replace(**remedy.changes))
         assert cured.fits and cured.memory == remedy.memory
         if length := remedy.changes.get("max_length"):
-            assert not fit.advise(config.replace(**remedy.changes | {"max_length": length + 128})).fits
+            assert not fit_check.advise(config.replace(**remedy.changes | {"max_length": length + 128})).fits
 
 
 def test_only_a_kl_term_in_full_fine_tuning_costs_a_second_model(large):
     def extra(config):
-        return fit.advise(config.replace(beta=0.1)).memory - fit.advise(config).memory
+        return fit_check.advise(config.replace(beta=0.1)).memory - fit_check.advise(config).memory
 
     grpo = large.replace(objective="grpo", memory_limit=1000)
     assert extra(grpo) == 0 and 6e9 < extra(grpo.replace(method="full")) < 6.5e9
 
 
 def test_when_nothing_would_fit_it_says_so(large):
-    assert str(fit.advise(large.replace(memory_limit=0.5))).endswith("Choose a smaller model.")
+    assert str(fit_check.advise(large.replace(memory_limit=0.5))).endswith("Choose a smaller model.")
 
 
 def test_short_rows_are_not_reckoned_at_the_length_limit(large):
-    short = fit.advise(large.replace(data="pirate-chat"))
-    assert 70 < short.longest < 300 and short.memory < fit.advise(large).memory
-    assert fit.advise(large.replace(data="someone/on-the-hub")).longest == 32768
+    short = fit_check.advise(large.replace(data="pirate-chat"))
+    assert 70 < short.longest < 300 and short.memory < fit_check.advise(large).memory
+    assert fit_check.advise(large.replace(data="someone/on-the-hub")).longest == 32768
 
 
 def test_the_disk_is_checked_before_training(config, tmp_path, monkeypatch, capsys):
-    needed = fit.advise(config).disk_needed
+    needed = fit_check.advise(config).disk_needed
     execute(run := Run.create(config))
-    assert fit.folder_size(run.path) < needed < 3 * fit.folder_size(run.path)
+    assert fit_check.folder_size(run.path) < needed < 3 * fit_check.folder_size(run.path)
     free_disk(monkeypatch, needed // 2)
-    assert not fit.advise(config).fits
+    assert not fit_check.advise(config).fits
     assert main(["train", *flags(config), "--out", str(tmp_path / "run")]) == 2
     assert "Free some space" in capsys.readouterr().err and not (tmp_path / "run").exists()
 

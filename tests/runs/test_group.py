@@ -9,8 +9,8 @@ from tests.runs.helpers import exit_status, flags, start_command, wait_until
 from tests.training.helpers import curve
 from workbench.cli import main
 from workbench.machine import this_machine
-from workbench.runs.execute import execute
-from workbench.runs.folder import Run
+from workbench.runs.execution.in_process import execute
+from workbench.runs.store.folder import Run
 
 pytestmark = pytest.mark.skipif(this_machine().device == "cuda", reason="each worker would need a GPU of its own")
 

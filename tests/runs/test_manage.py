@@ -5,10 +5,10 @@ import pytest
 
 from workbench.cli import main
 from workbench.errors import InputError
-from workbench.runs import manage
-from workbench.runs.execute import execute
-from workbench.runs.folder import Run, all_runs
-from workbench.runs.journal import Journal
+from workbench.runs.execution.in_process import execute
+from workbench.runs.store import manage
+from workbench.runs.store.folder import Run, all_runs
+from workbench.runs.store.journal import Journal
 
 
 def names():

@@ -8,10 +8,12 @@ from tests.runs.helpers import flags, start_command, wait_for_end, wait_until
 from workbench.cli import main
 from workbench.engines.adapter import read_adapter
 from workbench.errors import InputError
-from workbench.runs import device, manage, queue
-from workbench.runs.device import holding_device, is_held
-from workbench.runs.execute import execute
-from workbench.runs.folder import Run
+from workbench.runs import queue
+from workbench.runs.execution.in_process import execute
+from workbench.runs.queue import device_lock
+from workbench.runs.queue.device_lock import holding_device, is_held
+from workbench.runs.store import manage
+from workbench.runs.store.folder import Run
 
 
 def processes():
@@ -19,7 +21,10 @@ def processes():
     found = []
     for process in psutil.process_iter(["cmdline", "environ"]):
         command, environment = process.info["cmdline"] or [], process.info["environ"] or {}
-        if "workbench.runs.worker" in command and environment["WORKBENCH_HOME"] == os.environ["WORKBENCH_HOME"]:
+        if (
+            "workbench.runs.queue.dispatcher" in command
+            and environment["WORKBENCH_HOME"] == os.environ["WORKBENCH_HOME"]
+        ):
             found.append(process)
     return found
 
@@ -120,7 +125,7 @@ def test_macos_is_kept_awake_while_the_device_is_held(tmp_path, monkeypatch):
     caffeinate.write_text(f'#!/bin/sh\necho "$$ $*" > {called}\nexec sleep 600\n')
     caffeinate.chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr(device, "sys", type("Mac", (), {"platform": "darwin"}))
+    monkeypatch.setattr(device_lock, "sys", type("Mac", (), {"platform": "darwin"}))
     with holding_device():
         pid, *options = wait_until(lambda: called.exists() and called.read_text().split())
         assert options == ["-i", "-s", "-w", str(os.getpid())]

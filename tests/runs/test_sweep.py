@@ -5,8 +5,8 @@ import pytest
 from tests.runs.helpers import flags, start_command, wait_until
 from workbench.cli import main
 from workbench.config.train import TrainConfig
-from workbench.runs.folder import all_runs
-from workbench.runs.sweep import Search, Sweep
+from workbench.runs.store.folder import all_runs
+from workbench.runs.studies.sweep import Search, Sweep
 
 SEARCH = ["--vary", "lr=1e-6..3e-2", "--vary", "rank=2,4", "--trials", "7", "--trial-steps", "8"]
 

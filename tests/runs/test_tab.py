@@ -8,10 +8,10 @@ from playwright.sync_api import expect
 
 from tabs.server.access import Access
 from tests.browser import button, open_tab
-from workbench.runs.compare import Comparison, Grid
-from workbench.runs.execute import execute
-from workbench.runs.folder import Run, all_runs
-from workbench.runs.sweep import Sweep
+from workbench.runs.execution.in_process import execute
+from workbench.runs.store.folder import Run, all_runs
+from workbench.runs.studies.compare import Comparison, Grid
+from workbench.runs.studies.sweep import Sweep
 
 
 def row(page, name):

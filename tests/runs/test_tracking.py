@@ -6,9 +6,9 @@ import pytest
 from tests.runs.helpers import flags
 from workbench.cli import main
 from workbench.runs import tracking
-from workbench.runs.execute import execute
-from workbench.runs.folder import Run
-from workbench.workers import Worker
+from workbench.runs.execution.in_process import execute
+from workbench.runs.store.folder import Run
+from workbench.subprocesses import Subprocess
 
 
 def ask(address, name, **question):
@@ -21,7 +21,7 @@ def test_the_dashboard_has_every_metric_of_every_step_once(config, workbench_hom
     monkeypatch.setenv("GRADIO_SERVER_NAME", "127.0.0.2")
     run = Run.create(config, name="tracked")
     execute(run, [lambda trainer, metrics: metrics["step"] == 4 and trainer.stop("Enough.")])
-    with Worker() as worker:
+    with Subprocess() as worker:
         worker.call("workbench.runs.tracking:dashboard")
         execute(run)
         address = worker.call("workbench.runs.tracking:dashboard")

@@ -9,7 +9,7 @@ import workbench
 from tests.training.helpers import assert_same_run, curve, random_examples
 from workbench import InputError, Objective, Run, Term, resume, train
 from workbench.cli import main
-from workbench.runs.folder import all_runs
+from workbench.runs.store.folder import all_runs
 
 EVERY_STEP = {
     "step",
@@ -81,7 +81,7 @@ def test_a_saved_config_gives_the_same_run(config, capsys):
         ("--data chats.jsonl --curriculum-length 16", "no plain text"),
         ("--data lighthouse-log --curriculum-length 9000", "no room to grow"),
         ("--data chats.jsonl --max-length 9000", "Add --rope-scaling yarn"),
-        ("--data chats.jsonl --start-from nothing", "is no run"),
+        ("--data chats.jsonl --start-from nothing", "is not a run"),
         ("--config missing.json", "missing.json"),
     ],
 )

@@ -5,8 +5,8 @@ import sys
 import pytest
 
 from workbench import InputError, Run, TrainConfig
-from workbench.runs.folder import all_runs
-from workbench.runs.journal import Journal
+from workbench.runs.store.folder import all_runs
+from workbench.runs.store.journal import Journal
 
 CONFIG = TrainConfig(model="owner/Some-Model", data="pirate-chat")
 
@@ -20,7 +20,7 @@ def test_runs_are_found_by_name_or_folder(tmp_path):
     assert Run.find(namesake.path).name == "mine-2"
     outside.delete()
     assert not outside.path.exists()
-    with pytest.raises(InputError, match="is no run"):
+    with pytest.raises(InputError, match="is not a run"):
         Run.find("mine")
 
 

@@ -11,7 +11,7 @@ from workbench.engines.adapter import read_adapter
 from workbench.engines.protocol import Sampling
 from workbench.errors import OutOfMemory
 from workbench.training.generation import generate
-from workbench.training.grpo import group_advantages
+from workbench.training.objectives.grpo import group_advantages
 
 
 @pytest.fixture

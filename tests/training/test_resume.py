@@ -60,7 +60,7 @@ def test_the_other_engine_goes_on(config, tmp_path):
     assert_same_run(run, train(config, engine="torch"), tolerance=2e-3)
 
 
-def test_a_quantised_run_stays_on_its_engine(config):
+def test_a_quantized_run_stays_on_its_engine(config):
     pytest.importorskip("mlx.core")
     run = train(config, engine="mlx", bits=8, steps=1)
     with pytest.raises(InputError, match="Resume it on mlx"):

@@ -6,8 +6,8 @@ import pytest
 from workbench import InputError, TrainConfig
 from workbench.cli import main
 from workbench.data.rows import Row
+from workbench.training.reward_preview import try_rewards
 from workbench.training.rewards import Reply, Rewards
-from workbench.training.trial import try_rewards
 
 PROMPT = [{"role": "user", "content": "Well?"}]
 CALL = {"role": "assistant", "tool_calls": [{"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}]}
@@ -66,8 +66,8 @@ async def by_level(prompts, completions, level, trainer_state, log_metric, **oth
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
-        ("exact", "is no reward"),
-        ("length:0", "is no reward"),
+        ("exact", "is not a reward"),
+        ("length:0", "is not a reward"),
         ("regex:(", "no regular expression"),
         ("json:missing.json", "can't be read"),
         ("json:bad.json", "no JSON schema"),

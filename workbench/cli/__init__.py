@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, NoReturn
 
+from workbench import legacy
 from workbench.errors import Failure, InputError
 
 COMMANDS = {
@@ -48,7 +49,7 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if name in words[:1]:  # importing every command would slow each one down
             _module(name).add_arguments(command)
-    return parser.parse_args(words)
+    return parser.parse_args(legacy.current_flags(words))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -9,22 +9,23 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 
-from workbench.chat.conversation import read_tools, save_correction
-from workbench.chat.opening import Opening, opening_of
-from workbench.chat.session import Chat
+from workbench import legacy
 from workbench.cli.flags import add_settings, given_settings
 from workbench.config.chat import LoadSettings, ReplySettings
-from workbench.data.pixels import BadPicture, open_picture, read_picture
-from workbench.data.replies import Tools
+from workbench.data.images.pixels import BadImage, open_image, read_image
 from workbench.errors import Failure, InputError
+from workbench.inference.conversation import read_tools, save_correction
+from workbench.inference.opening import Opening, opening_of
+from workbench.inference.session import Chat
+from workbench.replies.parsing import Tools
 from workbench.terminal import ProgressBar, printable
 
 log = logging.getLogger(__name__)
 
 _HELP = """Ctrl-C stops a reply, and Ctrl-D leaves. A line that ends in \\ goes on.
-/picture FILE  add a picture to the next message
+/image FILE  add an image to the next message
 /retry         write the last reply again
-/correct SET   type a better last reply, and save it to a data set
+/correct SET   type a better last reply, and save it to a dataset
 /clear         start again"""
 
 
@@ -32,7 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="RUN_or_MODEL", help="A run, RUN@STEP, an adapter's folder or a model.")
     parser.add_argument("--prompt", metavar="TEXT", help="Print only the reply to this. With -, it is read from stdin.")
     parser.add_argument(
-        "--picture", metavar="FILE", action="append", default=[], help="For the first message. May be repeated."
+        "--image", metavar="FILE", action="append", default=[], help="For the first message. May be repeated."
     )
     parser.add_argument("--system", metavar="TEXT", help="A system prompt.")
     parser.add_argument("--tools", metavar="FILE", type=Path, help="A JSON file with a list of tool definitions.")
@@ -46,7 +47,7 @@ def run(arguments: argparse.Namespace) -> None:
     prompt = sys.stdin.read() if arguments.prompt == "-" else arguments.prompt
     if prompt is not None and not prompt.strip():
         raise InputError("--prompt", "is empty", "Give a message, or drop it to chat.")
-    pictures = list(map(_read_picture, arguments.picture))
+    images = list(map(_read_image, arguments.image))
     opening = opening_of(arguments.source) if arguments.like_data else Opening()
     with ProgressBar() as on_progress:
         chat = Chat(
@@ -59,12 +60,12 @@ def run(arguments: argparse.Namespace) -> None:
             **given_settings(arguments, LoadSettings),
         )
     if prompt is None:
-        _converse(chat, pictures)
+        _converse(chat, images)
     else:
-        _print_reply(chat, prompt, pictures)
+        _print_reply(chat, prompt, images)
 
 
-def _converse(chat: Chat, pictures: list[bytes]) -> None:
+def _converse(chat: Chat, images: list[bytes]) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  (gives `input` a history and editing)
     log.info(_HELP)
@@ -74,23 +75,23 @@ def _converse(chat: Chat, pictures: list[bytes]) -> None:
             asking = f"Result of {call['name']}({json.dumps(call['arguments'])})" if call else "You"
             line = "\n".join(_typed_lines(printable(asking)))
             try:
-                _act(chat, line, pictures)
+                _act(chat, line, images)
             except (InputError, Failure) as error:
                 log.error("%s", error)
             except KeyboardInterrupt:
                 log.info("Stopped.")
 
 
-def _act(chat: Chat, line: str, pictures: list[bytes]) -> None:
-    """`pictures` are those that wait for the next message."""
+def _act(chat: Chat, line: str, images: list[bytes]) -> None:
+    """`images` are those that wait for the next message."""
     command, _, argument = line.strip().partition(" ")
-    if command == "/picture":
-        pictures.append(_read_picture(argument.strip().strip("'\"")))
+    if legacy.CHAT_COMMANDS.get(command, command) == "/image":
+        images.append(_read_image(argument.strip().strip("'\"")))
     elif command == "/retry":
         chat.undo()
         _print_reply(chat)
     elif command == "/clear":
-        pictures.clear()
+        images.clear()
         chat.messages = [message for message in chat.messages if message["role"] == "system"]
     elif command == "/correct":
         name = argument.strip() or "corrections"
@@ -105,13 +106,13 @@ def _act(chat: Chat, line: str, pictures: list[bytes]) -> None:
         if not chat.calls:
             _print_reply(chat)
     elif command:
-        sent, pictures[:] = list(pictures), []
+        sent, images[:] = list(images), []
         _print_reply(chat, line, sent)
 
 
-def _print_reply(chat: Chat, text: str | None = None, pictures: Sequence[bytes] = ()) -> None:
+def _print_reply(chat: Chat, text: str | None = None, images: Sequence[bytes] = ()) -> None:
     try:
-        with closing(chat.stream(text, pictures=pictures)) as pieces:
+        with closing(chat.stream(text, images=images)) as pieces:
             for piece in pieces:
                 print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
     finally:
@@ -129,12 +130,12 @@ def _typed_lines(asking: str) -> Iterator[str]:
     yield line
 
 
-def _read_picture(name: str) -> bytes:
+def _read_image(name: str) -> bytes:
     try:
-        content = read_picture(os.path.expanduser(name))  # noqa: PTH111  (never raises)
-        open_picture(content)
-    except BadPicture as bad:
-        raise InputError(name or "Picture", bad.what, bad.fix) from None
+        content = read_image(os.path.expanduser(name))  # noqa: PTH111  (never raises)
+        open_image(content)
+    except BadImage as bad:
+        raise InputError(name or "Image", bad.what, bad.fix) from None
     return content
 
 

@@ -7,11 +7,11 @@ import time
 
 from workbench.cli.flags import add_settings, given_settings
 from workbench.cli.studies import add_study_arguments, chosen_study
-from workbench.export.comparison import push_comparison
-from workbench.export.hub import Destination
+from workbench.export.hub.comparison import push_comparison
+from workbench.export.hub.upload import Destination
 from workbench.runs import queue
-from workbench.runs.compare import Comparison
-from workbench.runs.compare_report import make_report
+from workbench.runs.studies.compare import Comparison
+from workbench.runs.studies.compare_report import make_report
 
 log = logging.getLogger(__name__)
 

@@ -6,13 +6,18 @@ import logging
 import sys
 from collections.abc import Callable
 
+from workbench import legacy
 from workbench.cli import data_text
 from workbench.cli.flags import add_settings, given_settings
 from workbench.config.data import DataConfig
 from workbench.config.settings import describe
 from workbench.config.source import SourceConfig
-from workbench.data import cleaning, inspection, library, pictures, showing
+from workbench.data import images
+from workbench.data.inspection import report as inspection
+from workbench.data.inspection import row_view
+from workbench.data.quality import cleaning
 from workbench.data.rows import Problem
+from workbench.data.sources import library
 from workbench.errors import InputError
 from workbench.machine import default_model
 from workbench.terminal import ProgressBar, printable
@@ -69,7 +74,7 @@ def _config_with_model(arguments: argparse.Namespace) -> DataConfig:
 def _convert(arguments: argparse.Namespace) -> None:
     with ProgressBar() as on_progress:
         for row in cleaning.clean_rows(_config(arguments), "train", _warn, on_progress):
-            line = json.dumps(pictures.written(row.content), ensure_ascii=False)
+            line = json.dumps(images.written(row.content), ensure_ascii=False)
             sys.stdout.buffer.write(line.encode(errors="backslashreplace") + b"\n")
     sys.stdout.buffer.flush()
 
@@ -79,12 +84,12 @@ def _inspect(arguments: argparse.Namespace) -> None:
         raise InputError("--batch-size", f"{arguments.batch_size} is not allowed", "Give 1 or more.")
     with ProgressBar() as on_progress:
         report = inspection.inspect(_config_with_model(arguments), arguments.batch_size, on_progress)
-    print(json.dumps(report) if arguments.json else data_text.report(report))
+    print(json.dumps(legacy.both_keys(report)) if arguments.json else data_text.report(report))
 
 
 def _show(arguments: argparse.Namespace) -> None:
     with ProgressBar() as on_progress:
-        shown = showing.show(_config_with_model(arguments), arguments.row, on_progress)
+        shown = row_view.show(_config_with_model(arguments), arguments.row, on_progress)
     for problem in shown["problems"]:
         _warn(Problem(**problem))
     sequences = [{key: sequence[key] for key in ("tokens", "trained")} for sequence in shown["sequences"]]

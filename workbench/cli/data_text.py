@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from workbench.data.inspection import Report
+from workbench.data.inspection.report import Report
 from workbench.terminal import printable
 
 _PLACES_SHOWN = 3
@@ -25,8 +25,8 @@ def report(found: Report) -> str:
         ("Examples", f"{found['train_examples']:,} to train on, {found['validation_examples']:,} to validate on"),
         ("Tokens", f"{found['tokens']:,}, of which {found['trained_tokens']:,} are trained"),
     ]
-    if found["pictures"]:
-        lines.append(("Pictures", "{pictures:,}, which take {picture_tokens:,} of those tokens".format(**found)))
+    if found["images"]:
+        lines.append(("Images", "{images:,}, which take {image_tokens:,} of those tokens".format(**found)))
     if len(found["sets"]) > 1:
         lines += [("Set", "{name}: {examples:,} examples an epoch".format(**one)) for one in found["sets"]]
     if lengths:
@@ -62,9 +62,9 @@ def row(shown: dict[str, Any]) -> str:
     """Trained tokens are green, in two shades that tell neighbours apart; without colour, they are in brackets."""
     colour = (sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR"))) and not os.environ.get("NO_COLOR")
     lines = [printable(f"Row {shown['row']}, {shown['where']}. Trained tokens are {'green' if colour else 'in ⟦ ⟧'}.")]
-    for number, picture in enumerate(shown["pictures"], 1):
-        sizes = "{} × {}, read as {} × {}".format(*picture["size"], *picture["resized"])
-        lines.append(f"Picture {number}: {sizes}, {picture['tokens']:,} tokens")
+    for number, image in enumerate(shown["images"], 1):
+        sizes = "{} × {}, read as {} × {}".format(*image["size"], *image["resized"])
+        lines.append(f"Image {number}: {sizes}, {image['tokens']:,} tokens")
     for number, sequence in enumerate(shown["sequences"], 1):
         counts = f"{len(sequence['tokens']):,} tokens, {sum(sequence['trained']):,} trained"
         lines.append(f"\n── Sequence {number} of {len(shown['sequences'])}: {counts}")
@@ -75,11 +75,11 @@ def row(shown: dict[str, Any]) -> str:
 
 
 def _folded(sequence: dict[str, Any]) -> list[str]:
-    """Each token's text, with one mark for all the tokens of a picture."""
+    """Each token's text, with one mark for all the tokens of an image."""
     texts = list(sequence["texts"])
-    for picture in sequence["pictures"]:
-        count = picture["end"] - picture["start"]
-        texts[picture["start"] : picture["end"]] = [f"[{count:,} tokens of a picture]", *[""] * (count - 1)]
+    for image in sequence["images"]:
+        count = image["end"] - image["start"]
+        texts[image["start"] : image["end"]] = [f"[{count:,} tokens of an image]", *[""] * (count - 1)]
     return texts
 
 

@@ -9,7 +9,7 @@ from workbench.config.evaluation import EvalConfig
 from workbench.errors import InputError
 from workbench.evaluation import report, stored
 from workbench.evaluation.evaluate import evaluate_in_turn
-from workbench.runs.folder import Run
+from workbench.runs.store.folder import Run
 from workbench.terminal import ProgressBar, printable
 
 log = logging.getLogger(__name__)

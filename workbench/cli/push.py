@@ -9,8 +9,8 @@ from workbench.config.data import DataConfig
 from workbench.config.settings import describe, flag
 from workbench.config.source import SourceConfig
 from workbench.errors import InputError
-from workbench.export import publishing
-from workbench.export.hub import Destination, owners
+from workbench.export.hub import publishing
+from workbench.export.hub.upload import Destination, owners
 from workbench.export.record import ExportConfig, exports_folder, is_export
 from workbench.progress import OnProgress
 from workbench.terminal import ProgressBar
@@ -31,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     if bool(arguments.run) == ("data" in arguments):
-        raise InputError("workbench push", "it uploads a run or a data set", "Give either RUN or --data SOURCE.")
+        raise InputError("workbench push", "it uploads a run or a dataset", "Give either RUN or --data SOURCE.")
     card = publishing.read_card(arguments.card) if arguments.card else None
     destination = None if arguments.preview else Destination(**given_settings(arguments, Destination))
     if destination:
@@ -55,7 +55,7 @@ def _folder(arguments: argparse.Namespace, scratch: Path, on_progress: OnProgres
     if chosen and (exported or not arguments.run):
         raise InputError(flag(min(chosen)), "applies only to a run", "Drop it, or give the run.")
     if arguments.run and of_data:
-        raise InputError(flag(min(of_data)), "applies only to a data set", "Drop it, or give --data instead.")
+        raise InputError(flag(min(of_data)), "applies only to a dataset", "Drop it, or give --data instead.")
     if not arguments.run:
         return publishing.write_data(DataConfig(**of_data), scratch, on_progress)
     if exported:

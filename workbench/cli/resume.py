@@ -5,8 +5,8 @@ import argparse
 from workbench.cli.flags import add_settings, given_settings
 from workbench.cli.train import print_outcome
 from workbench.config.train import TrainConfig
-from workbench.runs.folder import Run
-from workbench.runs.start import CHANGEABLE, changed_for_resume
+from workbench.runs.create import CHANGEABLE, changed_for_resume
+from workbench.runs.store.folder import Run
 from workbench.terminal import printing_aside
 
 

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from workbench.training.trial import try_rewards
+    from workbench.training.reward_preview import try_rewards
 
     config = TrainConfig.from_dict(given_settings(arguments, TrainConfig) | {"objective": "grpo"})
     with printing_aside():

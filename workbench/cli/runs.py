@@ -14,11 +14,12 @@ from workbench.cli.tables import print_table
 from workbench.config.train import TrainConfig
 from workbench.errors import InputError
 from workbench.models import length_limit
-from workbench.runs import manage, queue, tracking
-from workbench.runs.compare import Comparison
-from workbench.runs.folder import Run
-from workbench.runs.start import resolve_start, settings_in, settings_of
-from workbench.runs.sweep import Sweep
+from workbench.runs import queue, tracking
+from workbench.runs.create import resolve_start, settings_in, settings_of
+from workbench.runs.store import manage
+from workbench.runs.store.folder import Run
+from workbench.runs.studies.compare import Comparison
+from workbench.runs.studies.sweep import Sweep
 from workbench.terminal import printable
 
 
@@ -104,7 +105,7 @@ def _enqueue(saved: TrainConfig, arguments: argparse.Namespace) -> None:
         config = config.replace(model=resolve_start(config).model)
     length_limit(config)  # refuses a model or a length now, while someone is looking
     if not config.data:
-        raise InputError("--data", "no data was given", "Give a file, a folder, a Hub data set or a sample's name.")
+        raise InputError("--data", "no data was given", "Give a file, a folder, a Hub dataset or a sample's name.")
     place = {"name": arguments.name, "out": arguments.out}
     print((Run.create(config, **place) if arguments.hold else queue.submit_new(config, after, **place)).name)
 

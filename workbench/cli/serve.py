@@ -4,11 +4,11 @@ import argparse
 import os
 from contextlib import closing, suppress
 
-from workbench.chat.model import Model
-from workbench.chat.server import Server
-from workbench.chat.source import find_source
 from workbench.cli.flags import add_settings, given_settings
 from workbench.config.chat import LoadSettings, ReplySettings
+from workbench.inference.model import Model
+from workbench.inference.server import Server
+from workbench.inference.source import find_source
 from workbench.terminal import ProgressBar
 
 

@@ -8,7 +8,7 @@ from workbench.cli.flags import add_settings, given_settings
 from workbench.demo.limits import MODEL
 from workbench.demo.space import write_space
 from workbench.errors import InputError
-from workbench.export.hub import Destination, upload_folder
+from workbench.export.hub.upload import Destination, upload_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -3,7 +3,7 @@ import logging
 import time
 
 from workbench.runs import queue
-from workbench.runs.folder import Run
+from workbench.runs.store.folder import Run
 
 log = logging.getLogger(__name__)
 

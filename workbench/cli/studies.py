@@ -8,8 +8,8 @@ from workbench.cli.runs import confirm_deletion
 from workbench.config.settings import describe, flag
 from workbench.config.train import TrainConfig
 from workbench.errors import InputError
-from workbench.runs.start import resolve_start, settings_in
-from workbench.runs.study import Study
+from workbench.runs.create import resolve_start, settings_in
+from workbench.runs.studies.study import Study
 
 Kind = TypeVar("Kind", bound=Study[Any])
 

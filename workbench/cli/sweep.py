@@ -10,8 +10,8 @@ from workbench.cli.studies import add_study_arguments, chosen_study
 from workbench.cli.tables import print_table
 from workbench.errors import Failure, InputError
 from workbench.runs import queue
-from workbench.runs.device import holding_device
-from workbench.runs.sweep import HEADERS, Sweep
+from workbench.runs.queue.device_lock import holding_device
+from workbench.runs.studies.sweep import HEADERS, Sweep
 from workbench.terminal import printing_aside
 
 log = logging.getLogger(__name__)

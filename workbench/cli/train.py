@@ -5,8 +5,8 @@ import json
 
 from workbench.cli.flags import add_settings, given_settings
 from workbench.config.train import TrainConfig
-from workbench.runs.folder import Run
-from workbench.runs.ranks import follows
+from workbench.runs.execution.ranks import follows
+from workbench.runs.store.folder import Run
 from workbench.terminal import ProgressBar, printing_aside
 
 
@@ -19,9 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from workbench.runs.dry_run import dry_run
+    from workbench.runs.create import new_run, settings_in
     from workbench.runs.launch import run_in_foreground
-    from workbench.runs.start import new_run, settings_in
+    from workbench.runs.preflight.dry_run import dry_run
 
     config = settings_in(arguments.config).replace(**given_settings(arguments, TrainConfig))
     if arguments.dry_run:

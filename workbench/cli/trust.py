@@ -2,8 +2,8 @@
 
 import argparse
 
-from workbench import model_code
 from workbench.errors import InputError
+from workbench.models import model_code
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

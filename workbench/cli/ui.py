@@ -12,11 +12,10 @@ from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from workbench import model_code
 from workbench.demo.limits import MODEL, Limits
 from workbench.errors import InputError
 from workbench.loopback import LOOPBACK
-from workbench.models import model_folder
+from workbench.models import model_code, model_folder
 
 _ALLOWANCES = {
     "paths": "Visitors may read and write this machine's files.",
@@ -72,7 +71,7 @@ def serving(arguments: argparse.Namespace) -> Iterator[Any]:
             folder = Path(stack.enter_context(scratch)).resolve()
             _confine(folder, allowed)
         from tabs import launcher
-        from tabs.parts import frame
+        from tabs.components import frame
 
         blocks = _demo(arguments.demo_model or MODEL, folder, stack) if is_demo else _app(allowed)
         largest_upload = Limits.upload_bytes if is_demo else None
@@ -90,7 +89,7 @@ def serving(arguments: argparse.Namespace) -> Iterator[Any]:
 
 def _check(arguments: argparse.Namespace, is_demo: bool) -> None:
     if arguments.port is not None and not 0 < arguments.port < 65536:
-        raise InputError("--port", f"{arguments.port} is no port", "Give a number from 1 to 65535.")
+        raise InputError("--port", f"{arguments.port} is not a port", "Give a number from 1 to 65535.")
     if arguments.demo_model and not is_demo:
         raise InputError("--demo-model", "is for the demo", "Add --demo.")
     if is_demo and any(getattr(arguments, f"allow_{name}") for name in _ALLOWANCES):

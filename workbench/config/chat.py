@@ -11,7 +11,9 @@ class LoadSettings(Settings):
     title = "Loading"
 
     engine: Literal["auto", "mlx", "torch"] = setting("auto", "Auto: MLX on Apple silicon, PyTorch elsewhere.")
-    dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", "Number type. Auto: the fastest safe one.")
+    dtype: Literal["auto", "float32", "bfloat16"] = setting(
+        "auto", "The dtype of the arithmetic. Auto: the fastest safe one."
+    )
     base_model: str | None = setting(None, "The model to put an adapter on, in place of the one that it names.")
 
 

@@ -15,7 +15,7 @@ DataKind = Literal["supervised", "preference", "prompt"]
 class DataConfig(SourceConfig, ModelConfig):
     title = "Data"
 
-    data: tuple[str, ...] = setting((), "A file, a folder, a Hub data set, or the name of an imported set or sample.")
+    data: tuple[str, ...] = setting((), "A file, a folder, a Hub dataset, or the name of an imported set or sample.")
     data_weights: tuple[float, ...] = setting(
         (), "For each set in turn, how often an epoch holds it: 2 is twice, 0.5 a random half.", above=0, most=1000
     )

@@ -22,7 +22,7 @@ class MethodConfig(Settings):
     targets: tuple[str, ...] = setting((), "A kind of linear layer to adapt, such as q_proj. Default: all.")
     layers: int | None = setting(None, "Adapt only this many of the last layers. Default: all.", least=1)
     vision: Literal["frozen", "projector", "all"] = setting(
-        "frozen", "What else a model that sees trains: nothing, its projector, or that and its vision tower."
+        "frozen", "What else a vision-language model trains: nothing, its projector, or that and its vision tower."
     )
     bits: Literal[4, 8] | None = setting(None, "Hold the base model in 4 or 8 bits (QLoRA).")
     start_from: str | None = setting(None, "An earlier run or an adapter folder whose weights this run starts from.")
@@ -33,7 +33,7 @@ class MethodConfig(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.method == "full" and self.bits:
-            raise InputError("--bits", "quantised weights can't be trained in full", "Drop it, or use --method lora.")
+            raise InputError("--bits", "quantized weights can't be trained in full", "Drop it, or use --method lora.")
         if self.from_scratch and self.method != "full":
             raise InputError("--from-scratch", "an adapter can't train random weights", "Add --method full.")
         if self.from_scratch and self.start_from:
@@ -45,7 +45,9 @@ class DeviceConfig(Settings):
     title = "Speed and memory"
 
     engine: Literal["auto", "mlx", "torch"] = setting("auto", "Auto: MLX on Apple silicon, PyTorch elsewhere.")
-    dtype: Literal["auto", "float32", "bfloat16"] = setting("auto", "Number type. Auto: the fastest safe one.")
+    dtype: Literal["auto", "float32", "bfloat16"] = setting(
+        "auto", "The dtype of the arithmetic. Auto: the fastest safe one."
+    )
     packing: Packing = setting(
         "tree", "Tree computes shared prefixes once; flat packs without sharing; off runs one example at a time."
     )

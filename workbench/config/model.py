@@ -15,7 +15,7 @@ class ModelConfig(Settings):
         None, "Longest sequence in tokens. Default: the model's own limit, at most 8192.", least=8
     )
     image_size: int | None = setting(
-        None, "A picture's longest side in pixels. Default: one tile (512) for SmolVLM, 1024 for Qwen.", least=16
+        None, "An image's longest side in pixels. Default: one tile (512) for SmolVLM, 1024 for Qwen.", least=16
     )
     rope_scaling: Literal["yarn", "linear", "ntk"] | None = setting(
         None, "Stretch the model's positions, to train past its own length limit."

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+from workbench import legacy
 from workbench.errors import InputError
 
 _KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
@@ -79,14 +80,16 @@ class Settings:
 
     @classmethod
     def from_dict(cls, values: Mapping[str, Any], where: object = "settings") -> Self:
-        known = describe(cls)
+        known, values = describe(cls), legacy.current_keys(values)
         for name in values.keys() - known.keys():
             close = difflib.get_close_matches(name, known, n=1)
-            raise InputError(where, f"{name!r} is no setting", f"Did you mean {close[0]!r}?" if close else "Remove it.")
+            raise InputError(
+                where, f"{name!r} is not a setting", f"Did you mean {close[0]!r}?" if close else "Remove it."
+            )
         return cls(**values)
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return legacy.OldKeysToo(dataclasses.asdict(self))
 
     def replace(self, **changes: Any) -> Self:
         return self.from_dict({**self.to_dict(), **changes})

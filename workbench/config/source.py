@@ -36,7 +36,7 @@ class LogConfig(Settings):
                 try:
                     object.__setattr__(self, name, datetime.date.fromisoformat(day.strip()).isoformat())
                 except ValueError:
-                    raise InputError(flag(name), f"{day!r} is no date", "Write it as 2026-01-31.") from None
+                    raise InputError(flag(name), f"{day!r} is not a date", "Write it as 2026-01-31.") from None
         if self.log_since and self.log_until and self.log_since > self.log_until:
             raise InputError("--log-since", "lies after --log-until", "Swap the two days.")
 
@@ -45,11 +45,11 @@ class LogConfig(Settings):
 class SourceConfig(LogConfig):
     title = "Reading"
 
-    subset: str | None = setting(None, "The config of a Hub data set, or the sheet of a workbook.")
-    split: str | None = setting(None, "The split of a Hub data set or folder to read. Default: train.")
+    subset: str | None = setting(None, "The config of a Hub dataset, or the sheet of a workbook.")
+    split: str | None = setting(None, "The split of a Hub dataset or folder to read. Default: train.")
     columns: tuple[str, ...] = setting((), "What a column holds, as FIELD=COLUMN: prompt=Frage, response=Antwort.")
     encoding: str | None = setting(None, "The encoding of text files, such as cp1252. Default: detected.")
-    fetch_pictures: bool = setting(False, "Download the pictures that rows give as web addresses.")
+    fetch_images: bool = setting(False, "Download the images that rows give as web addresses.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -57,7 +57,9 @@ class SourceConfig(LogConfig):
             io.TextIOWrapper(io.BytesIO(), codecs.lookup(self.encoding or "utf-8").name).read()
         except (LookupError, ValueError):
             raise InputError(
-                "--encoding", f"{self.encoding!r} is no text encoding", "Give one such as utf-8, cp1252 or shift_jis."
+                "--encoding",
+                f"{self.encoding!r} is not a text encoding",
+                "Give one such as utf-8, cp1252 or shift_jis.",
             ) from None
 
     @property

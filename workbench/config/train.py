@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from workbench import legacy
 from workbench.config.data import DataConfig, DataKind
 from workbench.config.engine import EngineConfig
 from workbench.config.settings import Settings, describe, flag, setting
@@ -60,12 +61,12 @@ class CheckpointConfig(Settings):
     )
     keep_last: int = setting(2, "How many of the last checkpoints are kept, besides the best.", least=1)
     sample_prompt: tuple[str, ...] = setting((), "A prompt that the model answers at each validation.")
-    sample_picture: tuple[str, ...] = setting((), "A picture for each sample prompt, in their order.")
+    sample_image: tuple[str, ...] = setting((), "An image for each sample prompt, in their order.")
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if len(self.sample_picture) > len(self.sample_prompt):
-            raise InputError("--sample-picture", "has no prompt to go with", "Give a --sample-prompt for each.")
+        if len(self.sample_image) > len(self.sample_prompt):
+            raise InputError("--sample-image", "has no prompt to go with", "Give a --sample-prompt for each.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,6 +113,7 @@ class GrpoConfig(Settings):
             raise InputError("--reward-weight", counts, "Give one for each --reward, or none.")
 
 
+@legacy.old_fields
 @dataclass(frozen=True, kw_only=True)
 class TrainConfig(GrpoConfig, DpoConfig, ReferenceConfig, CheckpointConfig, ScheduleConfig, DataConfig, EngineConfig):
     """A setting whose default is None is chosen when the run starts, and then stands in the run's `config.json`."""
@@ -146,7 +148,7 @@ class TrainConfig(GrpoConfig, DpoConfig, ReferenceConfig, CheckpointConfig, Sche
         names = ("model", "val_data", "chat_template", "tools_file", "start_from")
         return self.replace(
             **{name: _absolute(getattr(self, name)) for name in names if getattr(self, name)},
-            **{name: list(map(_absolute, getattr(self, name))) for name in ("data", "sample_picture")},
+            **{name: list(map(_absolute, getattr(self, name))) for name in ("data", "sample_image")},
             reward=[
                 spec.replace(file, _absolute(file), 1) if (file := reward_file(spec)) else spec for spec in self.reward
             ],
@@ -157,7 +159,7 @@ class TrainConfig(GrpoConfig, DpoConfig, ReferenceConfig, CheckpointConfig, Sche
         return cls.from_dict(read_versioned(Path(path), FORMAT_VERSION), where=path)
 
     def save(self, path: str | Path) -> None:
-        write_versioned(Path(path), self.to_dict(), FORMAT_VERSION)
+        write_versioned(Path(path), legacy.stored_keys(self.to_dict()), FORMAT_VERSION)
 
 
 def foreign_settings(objective: str) -> list[str]:

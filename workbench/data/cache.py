@@ -15,23 +15,24 @@ from typing import Any, overload
 
 import numpy as np
 
-from workbench import paths, storage
-from workbench.data.duplicates import Duplicate
-from workbench.data.examples import Example, Picture, TokenSequence
-from workbench.data.pictures import parts
-from workbench.data.pictures.finding import MISSING
+from workbench import legacy, paths, storage
+from workbench.data.examples import Example, ImageInput, TokenSequence
+from workbench.data.images import parts
+from workbench.data.images.finding import MISSING
+from workbench.data.quality.duplicates import Duplicate
 from workbench.data.rows import Problem, Row
-from workbench.data.tokenise import Tokenised
+from workbench.data.tokenization.row_tokenizer import Tokenized
+from workbench.legacy import CACHED_IMAGE_VERSIONS, CACHED_IMAGES
 
 VERSION = 1  # part of each cache's name: raise it when the same rows come to give other tokens
 MOST_BYTES = 20 * 2**30
 PROBLEMS_KEPT = 100  # of each kind in the summary; problems.jsonl has them all
 
-# An example's `pictures` is where they stand in pictures.jsonl; -1 for none.
+# An example's `images` is where they stand in CACHED_IMAGES; -1 for none.
 # `original` is the earlier row that this one repeats, and `group` the first row of its group; -1 for none.
 ROW = np.dtype([(name, np.int64) for name in ("offset", "source", "group", "original", "exact")])
 EXAMPLE = np.dtype(
-    [(name, np.int64) for name in ("row", "first", "sequences", "tokens", "trained", "longest", "pictures")]
+    [(name, np.int64) for name in ("row", "first", "sequences", "tokens", "trained", "longest", "images")]
 )
 
 
@@ -42,31 +43,31 @@ def folder_for(key: Any) -> Path:
 class Writer:
     def __init__(self, folder: Path, files: ExitStack) -> None:
         self._folder = folder
-        self._tokens, self._texts, self._problems, self._rows, self._examples, self._pictures = (
+        self._tokens, self._texts, self._problems, self._rows, self._examples, self._images = (
             files.enter_context((folder / name).open("wb"))
-            for name in ("tokens.bin", "rows.jsonl", "problems.jsonl", "rows.bin", "examples.bin", "pictures.jsonl")
+            for name in ("tokens.bin", "rows.jsonl", "problems.jsonl", "rows.bin", "examples.bin", CACHED_IMAGES)
         )
-        self._picture_files: dict[str, list[int] | None] = {}
-        self._picture_facts = {"pictures": 0, "picture_tokens": 0, "picture_side": 0}
+        self._image_files: dict[str, list[int] | None] = {}
+        self._image_facts = {"images": 0, "image_tokens": 0, "image_side": 0}
         self._bounds = array.array("q", [0])
         self._digest = hashlib.sha256()
         self._counts: Counter[str] = Counter()
         self._kept: list[dict[str, Any]] = []
         self._offset = self.rows = 0
 
-    def add_row(self, result: Tokenised, source: int, group: int, repeats: Duplicate | None) -> None:
+    def add_row(self, result: Tokenized, source: int, group: int, repeats: Duplicate | None) -> None:
         for sequences in result.examples:
             lengths = [len(sequence) for sequence in sequences]
             trained = sum(int(sequence.trained.sum()) for sequence in sequences)
-            first, pictures = len(self._bounds) - 1, self._add_pictures(sequences)
-            entry = (self.rows, first, len(lengths), sum(lengths), trained, max(lengths), pictures)
+            first, images = len(self._bounds) - 1, self._add_images(sequences)
+            entry = (self.rows, first, len(lengths), sum(lengths), trained, max(lengths), images)
             self._examples.write(array.array("q", entry))
             for sequence in sequences:
                 stored = np.where(sequence.trained, ~sequence.tokens, sequence.tokens)  # trained ones are negative
                 self._tokens.write(stored.data)
                 self._digest.update(stored.data)
                 self._bounds.append(self._bounds[-1] + len(sequence))
-        self._picture_files |= {path: _version(path) for path in parts.sources(parts.messages_of(result.row.content))}
+        self._image_files |= {path: _version(path) for path in parts.sources(parts.messages_of(result.row.content))}
         for problem in result.problems:
             self.add_problem(problem, self.rows)
         original, exact = (repeats.of, repeats.exact) if repeats else (-1, False)
@@ -75,16 +76,16 @@ class Writer:
         self._offset += self._texts.write(line)
         self.rows += 1
 
-    def _add_pictures(self, sequences: list[TokenSequence]) -> int:
-        most = max((sequence.pictures for sequence in sequences), key=len)
+    def _add_images(self, sequences: list[TokenSequence]) -> int:
+        most = max((sequence.images for sequence in sequences), key=len)
         if not most:
             return -1
-        facts, offset = self._picture_facts, self._pictures.tell()
-        facts["pictures"] += len(most)
-        facts["picture_tokens"] += sum(picture.count for sequence in sequences for picture in sequence.pictures)
-        facts["picture_side"] = max(facts["picture_side"], *(picture.side for picture in most))
+        facts, offset = self._image_facts, self._images.tell()
+        facts["images"] += len(most)
+        facts["image_tokens"] += sum(image.count for sequence in sequences for image in sequence.images)
+        facts["image_side"] = max(facts["image_side"], *(image.side for image in most))
         self._digest.update(repr(most).encode())
-        self._pictures.write(json.dumps([list(map(vars, one.pictures)) for one in sequences]).encode() + b"\n")
+        self._images.write(json.dumps([list(map(vars, one.images)) for one in sequences]).encode() + b"\n")
         return offset
 
     def add_problem(self, problem: Problem, row: int | None = None) -> None:
@@ -96,11 +97,11 @@ class Writer:
 
     def finish(self, **summary: Any) -> None:
         (self._folder / "bounds.bin").write_bytes(self._bounds)
-        (self._folder / "picture_files.json").write_text(json.dumps(self._picture_files))
+        (self._folder / CACHED_IMAGE_VERSIONS).write_text(json.dumps(self._image_files))
         self._digest.update(self._bounds)
-        summary |= self._picture_facts
+        summary |= self._image_facts
         summary |= {"digest": self._digest.hexdigest(), "problems": self._kept, "problem_counts": self._counts}
-        storage.write_versioned(self._folder / "summary.json", summary, VERSION)
+        storage.write_versioned(self._folder / "summary.json", legacy.stored_keys(summary), VERSION)
 
 
 @contextmanager
@@ -115,22 +116,22 @@ class Cache:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.summary = storage.read_versioned(folder / "summary.json", VERSION)
+        self.summary = legacy.current_keys(storage.read_versioned(folder / "summary.json", VERSION))
         self.rows = np.frombuffer(_map(folder / "rows.bin"), ROW)
         self.examples = np.frombuffer(_map(folder / "examples.bin"), EXAMPLE)
         self._bounds = np.frombuffer(_map(folder / "bounds.bin"), np.int64)
         self._tokens = np.frombuffer(_map(folder / "tokens.bin"), np.int32)
-        self._texts, self._pictures = _map(folder / "rows.jsonl"), _map(folder / "pictures.jsonl")
+        self._texts, self._images = _map(folder / "rows.jsonl"), _map(folder / CACHED_IMAGES)
         folder.touch()
 
     @staticmethod
     def exists(folder: Path) -> bool:
-        """Whether a cache is there and whole, and its pictures are as they were."""
-        names = "summary.json rows.bin examples.bin bounds.bin tokens.bin rows.jsonl pictures.jsonl picture_files.json"
-        if not all((folder / name).is_file() for name in names.split()):
+        """Whether a cache is there and whole, and its images are as they were."""
+        names = ["summary.json", "rows.bin", "examples.bin", "bounds.bin", "tokens.bin", "rows.jsonl"]
+        if not all((folder / name).is_file() for name in [*names, CACHED_IMAGES, CACHED_IMAGE_VERSIONS]):
             return False
-        pictures = storage.read_json_object(folder / "picture_files.json")
-        if any(_version(path) != version for path, version in pictures.items()):
+        images = storage.read_json_object(folder / CACHED_IMAGE_VERSIONS)
+        if any(_version(path) != version for path, version in images.items()):
             return False
         if MISSING in storage.read_versioned(folder / "summary.json", VERSION)["problem_counts"]:
             return False  # they may be there by now
@@ -145,11 +146,11 @@ class Cache:
     def example(self, index: int) -> Example:
         row, first, count = (int(self.examples[name][index]) for name in ("row", "first", "sequences"))
         stored = (self._tokens[self._bounds[one] : self._bounds[one + 1]] for one in range(first, first + count))
-        offset = int(self.examples["pictures"][index])
-        pictures = [[]] * count if offset < 0 else _line_at(self._pictures, offset)
+        offset = int(self.examples["images"][index])
+        images = [[]] * count if offset < 0 else _line_at(self._images, offset)
         sequences = (
-            TokenSequence(np.where(own < 0, ~own, own), own < 0, tuple(Picture(**one) for one in shown))
-            for own, shown in zip(stored, pictures, strict=True)
+            TokenSequence(np.where(own < 0, ~own, own), own < 0, tuple(ImageInput(**one) for one in shown))
+            for own, shown in zip(stored, images, strict=True)
         )
         return Example(tuple(sequences), row)
 
@@ -185,9 +186,9 @@ def _line_at(lines: mmap.mmap | bytes, offset: int) -> Any:
     return json.loads(lines[offset : lines.find(b"\n", offset)])
 
 
-def _version(picture: str) -> list[int] | None:
+def _version(image: str) -> list[int] | None:
     try:
-        status = Path(picture).stat()
+        status = Path(image).stat()
     except OSError:
         return None
     return [status.st_size, status.st_mtime_ns]

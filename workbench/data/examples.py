@@ -1,4 +1,4 @@
-"""Tokenised data, as training sees it."""
+"""Tokenized data, as training sees it."""
 
 import functools
 import hashlib
@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from workbench import legacy
+
 
 @dataclass(frozen=True)
-class Picture:
-    """A picture as one model takes it, from `Processor.picture`. Equal ones give equal features."""
+class ImageInput:
+    """An image as one model takes it, from `Processor.image`. Equal ones give equal features."""
 
-    source: str | bytes = field(compare=False, repr=False)  # a file's path, or its content
+    source: str | bytes = field(compare=False)  # a file's path, or its content
     digest: str  # of that content
     side: int  # the longest side that it is scaled to, before it is stretched to whole tiles or cells
     height: int  # after that
@@ -21,17 +23,23 @@ class Picture:
     count: int  # how many placeholders it fills
     columns: int  # of those, where positions have axes; else 0
 
+    def __repr__(self) -> str:
+        """Fingerprints hash this text, so it must not change."""
+        shown = ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if name != "source")
+        return f"{legacy.IMAGE_INPUT_CLASS}({shown})"
 
+
+@legacy.old_fields
 @dataclass(frozen=True, eq=False)
 class TokenSequence:
     """Tokens, and for each whether it is predicted. The first token has nothing before it, so it never is.
 
-    The pictures fill the placeholders among the tokens in turn. A placeholder after the last picture is just a token.
+    The images fill the placeholders among the tokens in turn. A placeholder after the last image is just a token.
     """
 
     tokens: np.ndarray
     trained: np.ndarray
-    pictures: tuple[Picture, ...] = ()
+    images: tuple[ImageInput, ...] = ()
 
     def __post_init__(self) -> None:
         tokens, trained = np.asarray(self.tokens, np.int32), np.array(self.trained, bool)
@@ -40,61 +48,62 @@ class TokenSequence:
         trained[:1] = False
         object.__setattr__(self, "tokens", tokens)
         object.__setattr__(self, "trained", trained)
-        for picture, places in self.placed():
-            if len(places) < picture.count or trained[places].any():
-                raise ValueError(f"a picture needs {picture.count} placeholders that are not trained")
+        for image, places in self.placed():
+            if len(places) < image.count or trained[places].any():
+                raise ValueError(f"an image needs {image.count} placeholders that are not trained")
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     @classmethod
-    def prompt(cls, tokens: Sequence[int] | np.ndarray, pictures: Sequence[Picture] = ()) -> "TokenSequence":
-        return cls(np.asarray(tokens), np.zeros(len(tokens), bool), tuple(pictures))
+    @legacy.old_arguments
+    def prompt(cls, tokens: Sequence[int] | np.ndarray, images: Sequence[ImageInput] = ()) -> "TokenSequence":
+        return cls(np.asarray(tokens), np.zeros(len(tokens), bool), tuple(images))
 
     def followed_by(self, tokens: Sequence[int] | np.ndarray, trained: bool = True) -> "TokenSequence":
         marks = np.append(self.trained, np.full(len(tokens), trained))
-        return TokenSequence(np.append(self.tokens, tokens), marks, self.pictures)
+        return TokenSequence(np.append(self.tokens, tokens), marks, self.images)
 
     def truncated(self, length: int) -> "TokenSequence":
-        """At most `length` tokens. A picture that doesn't fit whole is left out, with all that follows it."""
+        """At most `length` tokens. An image that doesn't fit whole is left out, with all that follows it."""
         kept = []
-        for picture, places in self.placed():
+        for image, places in self.placed():
             if places[-1] >= length:
                 length = min(length, places[0])
                 break
-            kept.append(picture)
+            kept.append(image)
         return TokenSequence(self.tokens[:length], self.trained[:length], tuple(kept))
 
-    def placed(self) -> Iterator[tuple[Picture, np.ndarray]]:
-        """Each picture, with the places of its placeholders."""
-        left = np.flatnonzero(self.tokens == self.pictures[0].token) if self.pictures else np.zeros(0, np.int64)
-        for picture in self.pictures:
-            yield picture, left[: picture.count]
-            left = left[picture.count :]
+    def placed(self) -> Iterator[tuple[ImageInput, np.ndarray]]:
+        """Each image, with the places of its placeholders."""
+        left = np.flatnonzero(self.tokens == self.images[0].token) if self.images else np.zeros(0, np.int64)
+        for image in self.images:
+            yield image, left[: image.count]
+            left = left[image.count :]
 
     @functools.cached_property
     def identities(self) -> np.ndarray:
-        """What to compare in place of `tokens`, in which all pictures look alike."""
-        identities = self.tokens.astype(np.int64) if self.pictures else self.tokens
-        for picture, places in self.placed():
-            identities[places] = ~int.from_bytes(hashlib.sha256(repr(picture).encode()).digest()[:7])
+        """What to compare in place of `tokens`, in which all images look alike."""
+        identities = self.tokens.astype(np.int64) if self.images else self.tokens
+        for image, places in self.placed():
+            identities[places] = ~int.from_bytes(hashlib.sha256(repr(image).encode()).digest()[:7])
         return identities
 
     def axes(self) -> np.ndarray:
-        """Each token's position in time, row and column. Text moves along all three; a picture with `columns` stands
+        """Each token's position in time, row and column. Text moves along all three; an image with `columns` stands
         still in time, and takes up as many positions as its longer side."""
         axes = np.tile(np.arange(len(self), dtype=np.int32), (3, 1))
-        for picture, places in self.placed():
-            if picture.columns:
-                grid = np.indices((1, picture.count // picture.columns, picture.columns)).reshape(3, -1)
+        for image, places in self.placed():
+            if image.columns:
+                grid = np.indices((1, image.count // image.columns, image.columns)).reshape(3, -1)
                 axes[:, places] = axes[0, places[0]] + grid
-                axes[:, places[-1] + 1 :] -= picture.count - 1 - grid.max()
+                axes[:, places[-1] + 1 :] -= image.count - 1 - grid.max()
         return axes
 
     @property
     def shift(self) -> int:
         """By how much the position of a token that follows differs from its index."""
-        return int(self.axes().max()) + 1 - len(self) if self.pictures else 0
+        return int(self.axes().max()) + 1 - len(self) if self.images else 0
 
 
 @dataclass(frozen=True, eq=False)

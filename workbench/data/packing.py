@@ -10,40 +10,40 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workbench.data.examples import Example, Picture, TokenSequence
+from workbench.data.examples import Example, ImageInput, TokenSequence
 
 # Sharing fewer tokens than this costs more in kernel launches than it saves.
 LEAST_SHARED = 16
 
 
 @dataclass(frozen=True, eq=False)
-class Sights:
-    """The pictures in a run of tokens."""
+class PackedImages:
+    """The images in a run of tokens."""
 
-    pictures: tuple[Picture, ...]  # the distinct ones
+    images: tuple[ImageInput, ...]  # the distinct ones
     rows: np.ndarray  # each token's row in their features laid end to end, or -1
     axes: np.ndarray | None  # (3, tokens), where the model's positions have axes
 
     @classmethod
-    def of(cls, sequences: Sequence[TokenSequence], nodes: Sequence[np.ndarray], size: int) -> "Sights | None":
+    def of(cls, sequences: Sequence[TokenSequence], nodes: Sequence[np.ndarray], size: int) -> "PackedImages | None":
         """`nodes` says where in the run each sequence's tokens are: -1 for one that is not, and none for its tail."""
-        if not any(sequence.pictures for sequence in sequences):
+        if not any(sequence.images for sequence in sequences):
             return None
         # The last place takes what is not in the run.
         rows, axes, starts, count = np.full(size + 1, -1), np.zeros((3, size + 1), np.int32), {}, 0
         for sequence, given in zip(sequences, nodes, strict=True):
             own = np.pad(given, (0, len(sequence) - len(given)), constant_values=-1)
             axes[:, own] = sequence.axes()
-            for picture, places in sequence.placed():
+            for image, places in sequence.placed():
                 if own[places].max() >= 0:
-                    if picture not in starts:
-                        starts[picture], count = count, count + picture.count
-                    rows[own[places]] = starts[picture] + np.arange(picture.count)
-        has_axes = any(picture.columns for sequence in sequences for picture in sequence.pictures)
+                    if image not in starts:
+                        starts[image], count = count, count + image.count
+                    rows[own[places]] = starts[image] + np.arange(image.count)
+        has_axes = any(image.columns for sequence in sequences for image in sequence.images)
         return cls(tuple(starts), rows[:size], axes[:, :size] if has_axes else None)
 
     @classmethod
-    def in_prompts(cls, prompts: Sequence[TokenSequence], known: int = 0) -> "Sights | None":
+    def in_prompts(cls, prompts: Sequence[TokenSequence], known: int = 0) -> "PackedImages | None":
         """The prompts as rows that end together, one after another, without their first `known` tokens."""
         width = max(map(len, prompts)) - known
         ends = range(width, width * len(prompts) + 1, width)
@@ -69,7 +69,7 @@ class Pack:
     target_nodes: np.ndarray
     target_tokens: np.ndarray
     sequence_targets: tuple[np.ndarray, ...]  # for each of `sequences`, the target of each of its trained tokens
-    sights: Sights | None = None
+    packed_images: PackedImages | None = None
 
     @property
     def sequences(self) -> list[TokenSequence]:
@@ -144,7 +144,7 @@ def make_pack(examples: Sequence[Example], share: bool = True) -> Pack:
         target_nodes=targets >> 32,
         target_tokens=targets & 0xFFFFFFFF,
         sequence_targets=tuple(np.searchsorted(targets, own) for own in keys),
-        sights=Sights.of(sequences, nodes, size),
+        packed_images=PackedImages.of(sequences, nodes, size),
     )
 
 

@@ -8,11 +8,12 @@ import numpy as np
 
 from workbench import models
 from workbench.config.data import DataConfig, DataKind
-from workbench.data import intake, sources, split
+from workbench.data import sources, split
 from workbench.data.cache import Cache, Examples
 from workbench.data.examples import Example
 from workbench.data.render import Renderer
 from workbench.data.rows import Row
+from workbench.data.tokenization import pipeline
 from workbench.errors import InputError
 from workbench.progress import OnProgress, ignore
 
@@ -83,11 +84,11 @@ def assemble(
     parts = parts_of(config, part)
     given, renderer = renderer, renderer or load_renderer(config, on_progress)
     limit = models.length_limit(config)
-    cache = intake.Intake(config, parts, renderer, limit).cached(on_progress)
+    cache = pipeline.Pipeline(config, parts, renderer, limit).cached(on_progress)
     if not given and 2 * cache.summary["reasoning_rows"] > len(cache.rows):
         renderer.thinking = True
-    if cache.summary["pictures"] and (config.image_size or not given):
-        renderer.pictures.narrow_to(cache.summary["picture_side"])
+    if cache.summary["images"] and (config.image_size or not given):
+        renderer.images.narrow_to(cache.summary["image_side"])
 
     notices = _template_notices(cache, renderer)
     source = cache.rows["source"][cache.examples["row"]]
@@ -111,10 +112,10 @@ def load_renderer(config: DataConfig, on_progress: OnProgress = ignore) -> Rende
     return Renderer.load(folder, config.chat_template, config.tool_format == "tags", config.image_size)
 
 
-def parts_of(config: DataConfig, part: str = "train") -> list[intake.Part]:
+def parts_of(config: DataConfig, part: str = "train") -> list[pipeline.Part]:
     """The sources to train on, and then any to validate on."""
     if not config.data:
-        raise InputError("--data", "no data was given", "Give a file, a folder, a Hub data set or a sample's name.")
+        raise InputError("--data", "no data was given", "Give a file, a folder, a Hub dataset or a sample's name.")
     own = {source: sources.parts(source, config) for source in config.data}
     parts = [(source, part) for source in config.data]
     if part == "train" and config.val_data:

@@ -13,7 +13,7 @@ MAX_ROW = 64 * 2**20  # characters
 MAX_DEPTH = 100
 
 _LONE_SURROGATE = re.compile("[\ud800-\udfff]")
-_PICTURE = re.compile(
+_IMAGE = re.compile(
     rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)|(?P<bmp>BM....\0)"
     rb"|(?P<tiff>II\*\0|MM\0\*)",
     re.DOTALL,
@@ -77,18 +77,18 @@ def plain(value: Any, drop_nulls: bool = False, depth: int = 0) -> Any:
         return value if math.isfinite(value) else None  # pandas writes NaN for a missing value
     if isinstance(value, bytes):
         try:
-            return plain(data_url(value) if picture_format(value) else value.decode())
+            return plain(data_url(value) if image_format(value) else value.decode())
         except UnicodeDecodeError:
             return None
     return value if value is None or isinstance(value, int) else str(value)
 
 
-def picture_format(data: bytes) -> str | None:
-    return found.lastgroup if (found := _PICTURE.match(data)) else None
+def image_format(data: bytes) -> str | None:
+    return found.lastgroup if (found := _IMAGE.match(data)) else None
 
 
-def data_url(picture: bytes) -> str:
-    return f"data:image/{picture_format(picture) or 'png'};base64,{base64.b64encode(picture).decode()}"
+def data_url(image: bytes) -> str:
+    return f"data:image/{image_format(image) or 'png'};base64,{base64.b64encode(image).decode()}"
 
 
 def parse_json(text: str) -> Any:

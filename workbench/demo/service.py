@@ -12,18 +12,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from workbench.chat.dialogue import Dialogue, Setup, Turn
 from workbench.config.chat import LoadSettings, ReplySettings
 from workbench.config.data import DataConfig
 from workbench.config.train import TrainConfig
-from workbench.data.inspection import Report
-from workbench.data.replies import Tools
+from workbench.data.inspection.report import Report
 from workbench.demo.limits import SAMPLES, Limits
 from workbench.demo.line import Line
 from workbench.errors import Failure, InputError
+from workbench.inference.dialogue import Dialogue, Setup, Turn
 from workbench.public_names import without_paths
-from workbench.runs.folder import Run
-from workbench.workers import Worker, WorkerStopped
+from workbench.replies.parsing import Tools
+from workbench.runs.store.folder import Run
+from workbench.subprocesses import Subprocess, SubprocessStopped
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ class Demo:
         self._visits: dict[str, Visit] = {}
         self._samples: dict[str, tuple[Report, dict[str, Any]]] = {}  # they look the same to everyone
         self._lines = {task: Line(limits.queue) for task in _TASKS}
-        self._workers = {"data": Worker(), "train": Worker()}
+        self._workers = {"data": Subprocess(), "train": Subprocess()}
         self._lock, self._closed = threading.RLock(), threading.Event()
         threading.Thread(target=self._keep_tidy, daemon=True).start()
 
@@ -204,7 +204,7 @@ class Demo:
         timer.start()
         try:
             return worker.call(f"workbench.demo.work:{function}", *arguments)
-        except WorkerStopped:
+        except SubprocessStopped:
             raise Failure("That took more time or memory than the demo has. Try less data or fewer steps.") from None
         finally:
             timer.cancel()

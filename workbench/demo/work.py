@@ -9,13 +9,15 @@ from typing import Any
 
 from workbench.config.data import DataConfig
 from workbench.config.train import TrainConfig
-from workbench.data import inspection, library, showing
+from workbench.data.inspection import report as inspection
+from workbench.data.inspection import row_view
 from workbench.data.readers.files import unpacked
+from workbench.data.sources import library
 from workbench.errors import InputError
-from workbench.export.privacy import outgoing_files
+from workbench.export.hub.privacy import outgoing_files
 from workbench.export.writing import export
-from workbench.runs.execute import execute
-from workbench.runs.folder import Run
+from workbench.runs.execution.in_process import execute
+from workbench.runs.store.folder import Run
 from workbench.training.loop import Trainer
 
 _CONTAINERS = (b"PAR1", b"PK\x03\x04", b"ARROW1", b"\xff\xff\xff\xff")
@@ -34,7 +36,7 @@ def look(home: Path, config: DataConfig, upload: Path | None) -> tuple[inspectio
     if not report["train_examples"]:
         cause = next(iter(report["problems"]), {"where": "Data", "what": "no row can be trained", "fix": ""})
         raise InputError(cause["where"], cause["what"], cause["fix"])
-    return report, showing.show(config)
+    return report, row_view.show(config)
 
 
 def train(home: Path, config: TrainConfig, seconds: float, archive: Path) -> None:

@@ -11,13 +11,13 @@ import numpy as np
 from workbench.config.engine import EngineConfig
 from workbench.config.settings import describe
 from workbench.engines.adapter import PREFIX, Adapter, is_adapter, new_adapter, read_adapter, read_settings
-from workbench.engines.architecture import Architecture
 from workbench.engines.base import BaseEngine
 from workbench.engines.protocol import Engine
-from workbench.engines.rope import rope_factor, scaled_config
 from workbench.errors import InputError
 from workbench.machine import choose_dtype, choose_engine, this_machine
 from workbench.models import length_limit, model_config, model_folder
+from workbench.models.architecture import Architecture
+from workbench.models.rope import rope_factor, scaled_config
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def load_for_inference(source: str | Path, engine: str = "auto", dtype: str = "a
     if engine == "auto" and trained.bits and trained.engine in this_machine().engines:
         engine = trained.engine
     elif trained.bits and choose_engine(engine) != trained.engine:
-        log.warning("This run was trained on %s's quantised weights, which round differently.", trained.engine)
+        log.warning("This run was trained on %s's quantized weights, which round differently.", trained.engine)
     kept = ("max_length", "rope_scaling", "rope_factor", "seed", "method", "rank", "alpha", "bits", "from_scratch")
     values = {name: getattr(trained, name) for name in kept} | {"engine": engine, "dtype": dtype}
     config = EngineConfig.from_dict(values | {"model": model or trained.model})
@@ -77,13 +77,13 @@ def load_for_inference(source: str | Path, engine: str = "auto", dtype: str = "a
 
 
 def base_weights(config: EngineConfig) -> Iterator[tuple[str, np.ndarray]]:
-    """The quantised weights that a run was trained against, in float32, under their names in transformers."""
+    """The quantized weights that a run was trained against, in float32, under their names in transformers."""
     return _load(_resolve(config)).base_weights()
 
 
 def _resolve(config: EngineConfig) -> EngineConfig:
     described = model_config(config.model)
-    # Only the engine that quantised a checkpoint can read it.
+    # Only the engine that quantized a checkpoint can read it.
     own = "mlx" if "quantization" in described else "torch" if "quantization_config" in described else "auto"
     engine = choose_engine(own if config.engine == "auto" else config.engine)
     resolved = {
@@ -105,10 +105,10 @@ def _load(config: EngineConfig, weights_from: Path | None = None) -> BaseEngine:
     if config.vision != "frozen" and not architecture.vision:
         raise InputError("--vision", f"{source} has no vision tower that can be trained here", "Drop it.")
     if (bits := architecture.bits) and (config.method == "full" or config.bits not in (None, bits)):
-        fix = "Drop --bits and use --method lora, or choose the model's unquantised version."
-        raise InputError(source, f"is already quantised to {bits} bits", fix)
+        fix = "Drop --bits and use --method lora, or choose the model's unquantized version."
+        raise InputError(source, f"is already quantized to {bits} bits", fix)
     if config.bits and not bits and described.get("quantization_config"):  # FP8, for one
-        raise InputError(source, "is already quantised", "Drop --bits, or choose the model's unquantised version.")
+        raise InputError(source, "is already quantized", "Drop --bits, or choose the model's unquantized version.")
     return pkgutil.resolve_name(_CLASSES[config.engine])(config, folder, described)
 
 

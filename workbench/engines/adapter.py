@@ -13,10 +13,10 @@ from safetensors.numpy import load_file, save_file
 
 from workbench.config.engine import EngineConfig
 from workbench.config.settings import describe
-from workbench.engines.architecture import Shapes
 from workbench.engines.protocol import Arrays
-from workbench.engines.vision import is_trained, part_of
 from workbench.errors import InputError
+from workbench.models.architecture import Shapes
+from workbench.models.vision import is_trained, part_of
 from workbench.storage import read_json_object, read_versioned, write_versioned
 
 # A weight's name is PREFIX + the linear layer's name in transformers + one of these.

@@ -16,15 +16,15 @@ from workbench.data.examples import Example, TokenSequence
 from workbench.data.packing import Pack, make_pack
 from workbench.engines import check
 from workbench.engines.adapter import Adapter, write_adapter, write_settings
-from workbench.engines.architecture import Architecture, Shapes
-from workbench.engines.features import Features
 from workbench.engines.heap import keep_freed_memory
+from workbench.engines.image_features import Features
 from workbench.engines.memory import Plan, make_plan
 from workbench.engines.protocol import Arrays, Engine, Prompt, Sampled, Sampling, Scores, Weights
-from workbench.engines.rope import long_rope_threshold
-from workbench.engines.vision import VisionShape
 from workbench.errors import InputError, OutOfMemory
 from workbench.machine import process_peak_memory
+from workbench.models.architecture import Architecture, Shapes
+from workbench.models.rope import long_rope_threshold
+from workbench.models.vision import VisionShape
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class BaseEngine(ABC):
 
     @abstractmethod
     def base_weights(self) -> Iterator[tuple[str, np.ndarray]]:
-        """Each quantised weight as training sees it, in float32, under its name in transformers."""
+        """Each quantized weight as training sees it, in float32, under its name in transformers."""
 
     @abstractmethod
     def attach(self, adapter: Adapter | None) -> None:
@@ -92,7 +92,7 @@ class BaseEngine(ABC):
 
     @abstractmethod
     def _save_model(self, folder: Path) -> None:
-        """The whole model with its config, as transformers saves it, in the base checkpoint's number type."""
+        """The whole model with its config, as transformers saves it, in the base checkpoint's dtype."""
 
     @abstractmethod
     def _release(self) -> None:
@@ -118,7 +118,7 @@ class BaseEngine(ABC):
             log.warning("Packing without sharing: this model turns a prefix differently in long and short sequences.")
             self.config = self.config.replace(packing="flat")
         self.plan = make_plan(self.config, self.architecture, longest, sharing)
-        if self.config.packing != "off" and (objection := self._objection()):
+        if self.config.packing != "off" and (objection := self._reason_against_fast_path()):
             log.warning("Running one example at a time, which is slower but right: %s.", objection)
             self.config = self.config.replace(packing="off")
             self.plan = make_plan(self.config, self.architecture, longest, sharing)
@@ -208,7 +208,7 @@ class BaseEngine(ABC):
             write_adapter(Adapter(self.config, self._read("weights")), folder, self.linear_layers())
         write_settings(self.config, folder)
 
-    def economise(self) -> str | None:
+    def reduce_memory(self) -> str | None:
         self._passes = 0
         if self.architecture.vision:
             self._features.release()
@@ -227,15 +227,15 @@ class BaseEngine(ABC):
     @functools.cached_property
     def _features(self) -> Features:
         if self.architecture.vision is None:
-            fix = "Choose SmolVLM, Qwen3-VL or Qwen3.5, or leave the pictures out."
-            raise InputError(self.config.model, "takes no pictures", fix)
+            fix = "Choose SmolVLM, Qwen3-VL or Qwen3.5, or leave the images out."
+            raise InputError(self.config.model, "takes no images", fix)
         return self._new_features(self.architecture.vision)
 
     def _features_changed(self) -> None:
         if self.architecture.vision:
             self._features.weights_changed()
 
-    def _objection(self) -> str | None:
+    def _reason_against_fast_path(self) -> str | None:
         if not self.architecture.has_fast_path:
             return f"the fast path doesn't know the family {self.architecture.family!r}"
         pack = check.tiny_tree(self.architecture.vocabulary)

@@ -12,8 +12,8 @@ from PIL import Image
 
 from workbench.config.engine import EngineConfig
 from workbench.data.examples import Example, TokenSequence
+from workbench.data.images.processor import Processor
 from workbench.data.packing import Pack, make_pack
-from workbench.data.processor import Processor
 from workbench.engines import check, load_engine
 from workbench.machine import choose_dtype
 
@@ -25,7 +25,7 @@ _TOWER |= {"patch_size": 4, "temporal_patch_size": 2, "spatial_merge_size": 2, "
 _KINDS: dict[str, dict[str, object]] = {
     "full attention": {"model_type": "qwen3", **_TEXT},
     "sliding windows": {"model_type": "mistral", "sliding_window": 12, **_TEXT},
-    "pictures": {
+    "images": {
         "model_type": "qwen3_vl",
         "image_token_id": 3,
         "text_config": {"model_type": "qwen3_vl_text", **_TEXT},
@@ -67,17 +67,17 @@ def _random_model(folder: Path, family: dict[str, object], engine: str) -> Path:
     return folder
 
 
-def _after_a_picture(pack: Pack, processor: Processor) -> Pack:
+def _after_an_image(pack: Pack, processor: Processor) -> Pack:
     Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 48, 3), np.uint8)).save(file := io.BytesIO(), "PNG")
-    picture = processor.picture(file.getvalue())
-    start = TokenSequence.prompt([picture.token] * picture.count, [picture])
+    image = processor.image(file.getvalue())
+    start = TokenSequence.prompt([image.token] * image.count, [image])
     return make_pack([Example((start.followed_by(sequence.tokens),)) for sequence in pack.sequences])
 
 
 def _differences(config: EngineConfig) -> tuple[str, float, float]:
     pack, results = check.tiny_tree(_SHAPE["vocab_size"]), []
     if processor := Processor.load(config.model):
-        pack, config = _after_a_picture(pack, processor), config.replace(vision="all")
+        pack, config = _after_an_image(pack, processor), config.replace(vision="all")
     for packing in ("tree", "off"):
         engine = load_engine(config.replace(packing=packing))
         if engine.config.packing != packing:

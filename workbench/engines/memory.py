@@ -9,9 +9,9 @@ from typing import Literal
 
 from workbench.config.engine import EngineConfig
 from workbench.engines.adapter import choose_layers
-from workbench.engines.architecture import Architecture, LayerShape
 from workbench.machine import GIB, MIB, choose_dtype, choose_engine, host_memory, this_machine
 from workbench.models import model_config
+from workbench.models.architecture import Architecture, LayerShape
 
 Recomputed = Literal["none", "attention", "mlp", "all"]
 _LEAST_CHUNK = 256
@@ -28,13 +28,13 @@ class _Habits:
     chunked: float  # and on what it needs for a chunk; on a GPU, MLX may have two under way
     logits: float  # bytes for each logit of a loss chunk, in float32; in bf16 a rounded copy comes on top
     saving: int  # further bytes for each trained weight while it is saved; MLX has freed its gradient by then
-    quantiser: int = 0  # further bytes of the process, with quantised weights
+    quantizer: int = 0  # further bytes of the process, with quantized weights
 
 
 # By engine, and whether it runs on a CPU. Metal and MPS are taken to be like CUDA.
 _HABITS = {
     ("torch", False): _Habits(64 * MIB, kept=1.1, working=1.0, chunked=1.0, logits=4, saving=14),
-    ("torch", True): _Habits(450 * MIB, kept=1.1, working=1.0, chunked=1.0, logits=4, saving=14, quantiser=200 * MIB),
+    ("torch", True): _Habits(450 * MIB, kept=1.1, working=1.0, chunked=1.0, logits=4, saving=14, quantizer=200 * MIB),
     ("mlx", False): _Habits(256 * MIB, kept=1.05, working=1.0, chunked=3.0, logits=2, saving=8),
     ("mlx", True): _Habits(450 * MIB, kept=1.6, working=1.6, chunked=1.6, logits=12, saving=8),
 }
@@ -124,14 +124,14 @@ class Plan:
         config, size = self.config, _number_size(self.config)
         embeddings, linear, experts = self._parameters()
         bits = self.architecture.bits or config.bits
-        quantised = (bits + 0.5) / 8 if bits else size
-        expert = quantised if config.engine == "mlx" or self.architecture.torch_quantises_experts else size
-        weights = embeddings * size + linear * quantised + experts * expert
+        quantized = (bits + 0.5) / 8 if bits else size
+        expert = quantized if config.engine == "mlx" or self.architecture.torch_quantizes_experts else size
+        weights = embeddings * size + linear * quantized + experts * expert
         # Masters, gradients and two moments in float32. In bf16 the weights have a copy, and on PyTorch the gradients.
         copies = 0 if size == 4 else 2 if config.engine == "mlx" else 4
         trained = self.trainable_parameters * (16 + copies)
         seeing = self.architecture.vision.held_bytes(config, self.limit) if self.architecture.vision else 0
-        process = self._habits.libraries + (self._habits.quantiser if bits else 0)
+        process = self._habits.libraries + (self._habits.quantizer if bits else 0)
         return process + trained + seeing + (0 if config.method == "full" else weights)
 
     def _bytes(self, tokens: int, modes: tuple[Recomputed, ...]) -> int:
@@ -190,7 +190,7 @@ def memory_limit(config: EngineConfig) -> int:
 
 
 def make_plan(config: EngineConfig, architecture: Architecture, longest: int, sharing: int = 1) -> Plan:
-    """The fastest plan that fits, or else the leanest. `config` names its engine and number type, and `sharing`
+    """The fastest plan that fits, or else the leanest. `config` names its engine and dtype, and `sharing`
     processes have the device between them."""
     on_cpu = this_machine().on_cpu(config.engine)
     limit = memory_limit(config) // sharing

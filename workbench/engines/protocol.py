@@ -15,7 +15,7 @@ from workbench.data.packing import Pack
 Weights = np.ndarray | Callable[[np.ndarray], np.ndarray]
 # Arrays under names that are the same on both engines.
 Arrays = dict[str, np.ndarray]
-# Token ids alone, or a sequence with its pictures.
+# Token ids alone, or a sequence with its images.
 Prompt = Sequence[int] | TokenSequence
 
 
@@ -78,7 +78,7 @@ class Engine(Protocol):
     def save(self, folder: Path) -> None:
         """Write the result into an existing folder: a PEFT adapter, or the whole model after full fine-tuning."""
 
-    def economise(self) -> str | None:
+    def reduce_memory(self) -> str | None:
         """After `OutOfMemory`: drop the gathered gradients and take the next leaner setting, which changes no result.
         Returns what changed, or None if nothing is left to try."""
 

@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from workbench.data.answers import as_message
 from workbench.data.cache import Examples
-from workbench.data.pictures import sources
+from workbench.data.images import sources
 from workbench.data.render import Renderer
 from workbench.data.render.layout import is_trained
-from workbench.data.replies import Message, Tools
 from workbench.data.rows import Row
-from workbench.data.shapes.messages import text_of
-from workbench.data.windows import last_reply_only
+from workbench.data.schemas.messages import text_of
+from workbench.data.tokenization.windows import last_reply_only
 from workbench.errors import InputError
+from workbench.replies.answers import as_message
+from workbench.replies.parsing import Message, Tools
 
 _ENDING = 40  # characters
 
@@ -69,7 +69,7 @@ class Case:
         question = text_of(self.context[-1]["content"]) if self.context else ""
         return question, "\n".join(filter(None, [self.reference.get("content"), *calls]))
 
-    def pictures(self) -> list[str]:
+    def images(self) -> list[str]:
         """The files of the last ones that were shown before the reply."""
         shown = () if self.text is not None else (sources([message]) for message in reversed(self.context))
         return next(filter(None, shown), [])

@@ -7,8 +7,6 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from workbench.chat.model import Model, base_model, load_renderer
-from workbench.chat.source import Source, find_source
 from workbench.config.data import DataConfig
 from workbench.config.evaluation import EvalConfig
 from workbench.config.settings import describe
@@ -24,11 +22,13 @@ from workbench.evaluation.measure import Measurer
 from workbench.evaluation.overlap import seen_rows
 from workbench.evaluation.result import Evaluation, Figure, Pair
 from workbench.evaluation.statistics import compare
+from workbench.inference.model import Model, base_model, load_renderer
+from workbench.inference.source import Source, find_source
 from workbench.progress import OnProgress, Progress, ignore
 from workbench.public_names import public_name
-from workbench.runs.device import device_is_held, holding_device
-from workbench.runs.folder import Run
-from workbench.runs.start import resolve_start
+from workbench.runs.create import resolve_start
+from workbench.runs.queue.device_lock import device_is_held, holding_device
+from workbench.runs.store.folder import Run
 from workbench.training.data import load_data
 
 _AS_TRAINED = ("max_length", "rope_scaling", "rope_factor", "image_size", "replies", "reasoning", "redact")
@@ -45,7 +45,7 @@ def evaluate(source: str | Path | Run, *, on_progress: OnProgress = ignore, **se
     if other:
         load_renderer(other, config.replace(base_model=None))  # a mistyped name should show before the long wait
     elif not base_model(tuned, config):
-        raise InputError(tuned.name, "is no run or adapter, so it has no base model", "Give another with --against.")
+        raise InputError(tuned.name, "is not a run or adapter, so it has no base model", "Give another with --against.")
     examples, data_name = _held_out(tuned, data, renderer, on_progress)
     cases, complete = choose_cases(examples, renderer, config.limit, config.seed)
     warnings = [] if complete else [f"The data holds more replies: this is a sample of {len(cases)} (see --limit)."]
@@ -71,7 +71,7 @@ def evaluate(source: str | Path | Run, *, on_progress: OnProgress = ignore, **se
         warnings.append(f"{len(cases) - len(both)} cases are left out: they are too long, or a template refuses them.")
     rows = [cases[index].number for index in both]
     pairs = [
-        Pair(case.row.where, *case.shown(), before[index], after[index], case.number in seen, case.pictures())
+        Pair(case.row.where, *case.shown(), before[index], after[index], case.number in seen, case.images())
         for index, case in enumerate(cases)
         if index in before and index in after
     ]

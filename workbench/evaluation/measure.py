@@ -5,20 +5,20 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from workbench.chat.model import Model, reply_opening
 from workbench.config.data import DataConfig
 from workbench.config.evaluation import EvalConfig
-from workbench.data import answers
 from workbench.data.examples import Example, TokenSequence
 from workbench.data.packing import make_packs
 from workbench.data.rows import Row
-from workbench.data.tokenise import Tokeniser, kind_of
+from workbench.data.tokenization.row_tokenizer import RowTokenizer, kind_of
 from workbench.engines.protocol import Sampling
 from workbench.errors import Failure, OutOfMemory
 from workbench.evaluation.cases import Case
 from workbench.evaluation.result import Outcome
+from workbench.inference.model import Model, reply_opening
 from workbench.paths import ASSETS
 from workbench.progress import OnProgress, Progress
+from workbench.replies import answers
 from workbench.training.generation import generate, without_stop
 
 _BATCH_TOKENS = 32_768  # bounds the key-value cache of a batch
@@ -64,8 +64,8 @@ class Measurer:
         if case.text is not None:
             return self._document(case.text, end=case.row.content["text"].endswith(case.text))
         content = case.content
-        tokeniser = Tokeniser(self.model.renderer, self.data, kind_of(content), self._limit)
-        examples = tokeniser.tokenise([Row(content, case.row.where)])[0].examples
+        row_tokenizer = RowTokenizer(self.model.renderer, self.data, kind_of(content), self._limit)
+        examples = row_tokenizer.tokenize([Row(content, case.row.where)])[0].examples
         return tuple(examples[-1]) if examples else ()
 
     def _document(self, text: str, end: bool) -> tuple[TokenSequence, ...]:

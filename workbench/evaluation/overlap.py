@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from workbench.data.answers import as_message
 from workbench.data.cache import Examples
-from workbench.data.duplicates import Finder
+from workbench.data.quality.duplicates import Finder
 from workbench.evaluation.cases import Case
 from workbench.progress import OnProgress, Progress
+from workbench.replies.answers import as_message
 
 
 def seen_rows(cases: Sequence[Case], trained: Examples, on_progress: OnProgress) -> set[int]:

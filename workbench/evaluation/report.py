@@ -50,7 +50,7 @@ def plain(evaluation: Evaluation, shown: int = 0) -> str:
     lines = [title(evaluation), "", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in [headers, *rows])]
     for heading, pairs in (("Improved", evaluation.most_improved()), ("Worsened", evaluation.most_worsened())):
         for pair in pairs[:shown]:
-            parts = [("Asked", "\n".join([*pair.pictures, pair.question])), ("Reference", pair.reference)]
+            parts = [("Asked", "\n".join([*pair.images, pair.question])), ("Reference", pair.reference)]
             parts += [
                 (f"{name} ({outcome_line(one)})", one.reply or "")
                 for name, one in ((headers[1], pair.base), (headers[2], pair.tuned))

@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple, Self
 
+from workbench import legacy
+
 
 class Metric(NamedTuple):
     label: str
@@ -43,6 +45,7 @@ class Outcome:
         return {name: bool(total) for name, (total, _) in self.scores.items() if METRICS[name].of_reply}
 
 
+@legacy.old_fields
 @dataclass(frozen=True)
 class Pair:
     where: str
@@ -51,7 +54,7 @@ class Pair:
     base: Outcome
     tuned: Outcome
     seen: bool  # in the training data
-    pictures: list[str]
+    images: list[str]
 
     @property
     def gain(self) -> tuple[int, float]:
@@ -104,7 +107,8 @@ class Evaluation:
         }
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        content = asdict(self)
+        return content | {"pairs": [legacy.stored_keys(pair) for pair in content["pairs"]]}
 
     @classmethod
     def from_dict(cls, content: dict[str, Any]) -> Self:

@@ -4,10 +4,10 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from workbench.chat.source import find_source
 from workbench.errors import InputError
 from workbench.evaluation.result import Evaluation
-from workbench.runs.folder import Run
+from workbench.inference.source import find_source
+from workbench.runs.store.folder import Run
 from workbench.storage import read_versioned, write_versioned
 
 FORMAT_VERSION = 1

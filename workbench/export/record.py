@@ -29,7 +29,7 @@ class ExportConfig(Settings):
     format: Format | None = setting(
         None, "An adapter for PEFT or mlx-lm, or the whole model. Default: peft; merged after full fine-tuning."
     )
-    precision: Precision = setting("auto", "The number type of a whole model. Auto: the base model's.")
+    precision: Precision = setting("auto", "The dtype of a whole model. Auto: the base model's.")
     checkpoint: str | None = setting(None, "A saved step, 'best' or 'last'. Default: the run's result.")
     verify: bool = setting(True, "Load the export with its real consumer, and compare it with the trained model.")
 

@@ -15,18 +15,18 @@ from workbench.data.cache import Examples
 from workbench.data.prepare import prepare
 from workbench.data.render import Renderer
 from workbench.engines.adapter import MAGNITUDE, PREFIX, A, B, read_adapter
-from workbench.engines.rope import scaled_config
 from workbench.errors import InputError
 from workbench.models import model_config, model_folder
+from workbench.models.rope import scaled_config
 from workbench.progress import OnProgress, Progress
-from workbench.runs.folder import Run
+from workbench.runs.store.folder import Run
 
 NUMBER_TYPES: dict[str, Any] = {"f32": np.float32, "bf16": ml_dtypes.bfloat16, "f16": np.float16}
 _PRECISION_OF = {np.dtype(kind).name: precision for precision, kind in NUMBER_TYPES.items()}
 _ALONE_IN_MLX_LM = ("qwen3_5", "qwen3_vl")
 _OTHER_TOWER = re.compile(r"vision|visual|audio|mtp\.")
 _ONE_EXPERT = re.compile(r"\.experts\.\d+\.(?:(down)|gate|up)_proj\.weight$")
-# A weight, and what MLX and bitsandbytes store beside a quantised one.
+# A weight, and what MLX and bitsandbytes store beside a quantized one.
 _WEIGHT_PART = re.compile(r"\.(weight(\..+)?|scales|biases|SCB|weight_format)$")
 
 
@@ -55,8 +55,8 @@ class Tuned:
         return _PRECISION_OF.get(self.config.get("dtype") or self.config.get("torch_dtype") or "", "f32")
 
     @property
-    def quantised(self) -> bool:
-        """Whether the adapter was trained against quantised weights."""
+    def quantized(self) -> bool:
+        """Whether the adapter was trained against quantized weights."""
         return bool(self.settings.bits or self.config.get("quantization") or self.config.get("quantization_config"))
 
     @functools.cached_property
@@ -65,18 +65,18 @@ class Tuned:
         return prepare(self.settings, self.on_progress, self.renderer).train
 
     @functools.cached_property
-    def trained_on_pictures(self) -> bool:
+    def trained_on_images(self) -> bool:
         if not self.renderer.sees:
             return False
         try:
-            return bool(self.examples.cache.summary["pictures"])
+            return bool(self.examples.cache.summary["images"])
         except InputError:
             return self.settings.vision != "frozen"
 
     @property
     def needs_vision(self) -> bool:
         """Whether the language model alone, which is all that mlx-lm loads, would not do."""
-        return self.renderer.sees and (self.config["model_type"] not in _ALONE_IN_MLX_LM or self.trained_on_pictures)
+        return self.renderer.sees and (self.config["model_type"] not in _ALONE_IN_MLX_LM or self.trained_on_images)
 
     @functools.cached_property
     def stored(self) -> dict[str, Path]:
@@ -111,7 +111,7 @@ class Tuned:
     def _base_tensors(self) -> Iterator[tuple[str, np.ndarray]]:
         """The adapter has learnt to make up for the engine's rounding, so it belongs on the rounded weights."""
         replaced = set()
-        if self.adapter and self.quantised:
+        if self.adapter and self.quantized:
             for name, weight in engines.base_weights(self.adapter.settings):
                 # Engines give experts one by one, the usual form in files. Some checkpoints stack them.
                 stack = _ONE_EXPERT.sub(lambda found: f".experts.{found[1] or 'gate_up'}_proj", name)

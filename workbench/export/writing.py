@@ -9,14 +9,14 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from workbench.engines.mlx.translation import mlx_lm_config
+from workbench.engines.mlx.model.translation import mlx_lm_config
 from workbench.errors import Failure, InputError
-from workbench.export import adapters
-from workbench.export.card import write_model_card
-from workbench.export.gguf_model import write_gguf
-from workbench.export.gguf_vocabulary import CONVERT_ELSEWHERE
-from workbench.export.merged import write_merged
-from workbench.export.modelfile import write_modelfile
+from workbench.export.formats import adapters
+from workbench.export.formats.gguf.model import write_gguf
+from workbench.export.formats.gguf.modelfile import write_modelfile
+from workbench.export.formats.gguf.vocabulary import CONVERT_ELSEWHERE
+from workbench.export.formats.merged import write_merged
+from workbench.export.hub.card import write_model_card
 from workbench.export.record import (
     ADAPTERS,
     PRECISIONS,
@@ -28,12 +28,12 @@ from workbench.export.record import (
     is_export,
 )
 from workbench.export.tuned import Tuned
-from workbench.export.verify import verify
+from workbench.export.verification.verify import verify
 from workbench.machine import this_machine
 from workbench.models import DEFAULT_LENGTH, context_length, length_limit, model_config, text_config
 from workbench.progress import OnProgress, Progress, ignore
-from workbench.runs.device import device_is_held, holding_device
-from workbench.runs.folder import Run
+from workbench.runs.queue.device_lock import device_is_held, holding_device
+from workbench.runs.store.folder import Run
 from workbench.storage import new_folder
 
 
@@ -89,10 +89,10 @@ def _resolve(tuned: Tuned, config: ExportConfig) -> tuple[str, str]:
     if config.precision.startswith("mlx") and "mlx" not in this_machine().engines:
         raise InputError("--precision", f"{config.precision} needs MLX", "Install the extra `mlx`, or drop it.")
     if format == "gguf" and tuned.renderer.sees:
-        raise InputError("--format", "GGUF is not written for a model that takes pictures", CONVERT_ELSEWHERE)
+        raise InputError("--format", "GGUF is not written for a model that takes images", CONVERT_ELSEWHERE)
     if for_mlx(format, config.precision) and tuned.needs_vision:
         where = "--format" if format == "mlx" else "--precision"
-        raise InputError(where, "mlx-lm can't load a model with its pictures", "Export as peft, or unquantised merged.")
+        raise InputError(where, "mlx-lm can't load a model with its images", "Export as peft, or unquantized merged.")
     if format in ADAPTERS:
         return format, "f32"
     return format, tuned.base_precision if config.precision == "auto" else config.precision
@@ -132,11 +132,11 @@ def _write(tuned: Tuned, export: Export) -> list[str]:
 
 def _notices(tuned: Tuned, export: Export) -> Iterator[str]:
     if export.is_for_mlx and tuned.renderer.sees:
-        yield "mlx-lm loads only the language model, which takes no pictures."
+        yield "mlx-lm loads only the language model, which takes no images."
     if export.base_config:
         yield "The base model needs settings that an adapter can't hold: load it as the card shows."
     if export.format in ADAPTERS and (bits := tuned.settings.bits):
         yield (
-            f"The adapter was trained on {bits}-bit weights, so on the unquantised base model it answers a little "
+            f"The adapter was trained on {bits}-bit weights, so on the unquantized base model it answers a little "
             "differently. A merged export holds the weights of training."
         )

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 from workbench.errors import InputError
 from workbench.runs import queue, tracking
-from workbench.runs.device import holding_device
-from workbench.runs.execute import execute
-from workbench.runs.fit import check_disk
-from workbench.runs.folder import Run
-from workbench.runs.group import execute_in_group
-from workbench.runs.ranks import follows, own_rank
-from workbench.runs.start import with_own_start
+from workbench.runs.create import with_own_start
+from workbench.runs.execution.distributed import execute_in_group
+from workbench.runs.execution.in_process import execute
+from workbench.runs.execution.ranks import follows, own_rank
+from workbench.runs.preflight.fit_check import check_disk
+from workbench.runs.queue.device_lock import holding_device
+from workbench.runs.store.folder import Run
 from workbench.training.data import TrainingData
 from workbench.training.loop import Callback
-from workbench.training.objective import Objective
+from workbench.training.objectives.base import Objective
 
 
 def run_in_foreground(

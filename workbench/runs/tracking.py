@@ -15,7 +15,7 @@ from workbench.errors import Failure, InputError
 from workbench.paths import home
 from workbench.progress import OnProgress, Progress, ignore
 from workbench.public_names import public_name
-from workbench.runs.folder import Run, all_runs
+from workbench.runs.store.folder import Run, all_runs
 
 log = logging.getLogger(__name__)
 
@@ -87,7 +87,7 @@ def sync(space: str, public: bool = False, token: str | None = None, on_progress
     from huggingface_hub import get_token
 
     if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", space):
-        raise InputError("Space", f"{space!r} is no Space's name", "Give OWNER/NAME.")
+        raise InputError("Space", f"{space!r} is not a Space's name", "Give OWNER/NAME.")
     if token:
         os.environ["HF_TOKEN"] = token
     if not get_token():

@@ -40,7 +40,7 @@ class Batch:
             except OutOfMemory as error:
                 reason = str(error)
             # Outside the handler, whose traceback would keep the failed attempt's arrays alive.
-            change = self.engine.economise()
+            change = self.engine.reduce_memory()
             if change is None:
                 raise OutOfMemory(
                     f"Out of memory even at the leanest setting ({reason.rstrip('.')}). "

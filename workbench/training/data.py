@@ -1,4 +1,4 @@
-"""The data of a run: prepared from its settings, or tokenised by a script."""
+"""The data of a run: prepared from its settings, or tokenized by a script."""
 
 import hashlib
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ class TrainingData(Protocol):
 
 
 class OwnExamples:
-    """Examples that a script has tokenised itself."""
+    """Examples that a script has tokenized itself."""
 
     def __init__(self, config: TrainConfig, train: Sequence[Example], validation: Sequence[Example] = ()) -> None:
         self.train, self.validation = train, validation

@@ -35,12 +35,12 @@ def generate(engine: Engine, prompts: Sequence[Prompt], sampling: Sampling, refe
 
 def sample_prompts(config: TrainConfig, renderer: Renderer) -> list[TokenSequence]:
     prompts = []
-    for text, picture in itertools.zip_longest(config.sample_prompt, config.sample_picture):
-        content = [{"type": "image", "image": picture}, {"type": "text", "text": text}] if picture else text
+    for text, image in itertools.zip_longest(config.sample_prompt, config.sample_image):
+        content = [{"type": "image", "image": image}, {"type": "text", "text": text}] if image else text
         try:
             prompts.append(renderer.prompt_sequence([{"role": "user", "content": content}]))
         except InputError as error:
-            raise InputError("--sample-picture" if picture else "--sample-prompt", error.what, error.fix) from None
+            raise InputError("--sample-image" if image else "--sample-prompt", error.what, error.fix) from None
     return prompts
 
 

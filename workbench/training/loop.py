@@ -21,9 +21,9 @@ from workbench.progress import OnProgress, Progress, ignore
 from workbench.training import schedule
 from workbench.training.batch import Batch
 from workbench.training.data import TrainingData, load_data
-from workbench.training.dpo import Dpo
-from workbench.training.grpo import Grpo
-from workbench.training.objective import Objective, Sft
+from workbench.training.objectives.base import Objective, Sft
+from workbench.training.objectives.dpo import Dpo
+from workbench.training.objectives.grpo import Grpo
 
 Metrics = dict[str, Any]
 Callback = Callable[["Trainer", Metrics], None]

@@ -17,11 +17,12 @@ from typing import Any
 import numpy as np
 
 from workbench.config.train import TrainConfig, reward_file
-from workbench.data import answers, pictures
-from workbench.data.pixels import open_picture
+from workbench.data import images
+from workbench.data.images.pixels import open_image
 from workbench.data.rows import Row
-from workbench.data.shapes.messages import text_of
+from workbench.data.schemas.messages import text_of
 from workbench.errors import InputError
+from workbench.replies import answers
 from workbench.storage import read_json_object
 
 REFERENCE_COLUMNS = ("answer", "solution", "ground_truth", "reference")
@@ -90,7 +91,7 @@ class Rewards:
         return Reward(name, lambda replies: self._call_as_trl(function, replies))
 
     def _call_as_trl(self, function: Callable[..., Any], replies: Sequence[Reply]) -> Any:
-        opened = functools.cache(open_picture)  # once for a group
+        opened = functools.cache(open_image)  # once for a group
         rows = [_as_in_trl(reply, opened) for reply in replies]
         offered = {name: [row.get(name) for row in rows] for name in {name for row in rows for name in row}} | {
             "trainer_state": self.trainer_state,
@@ -120,8 +121,8 @@ def _as_in_trl(reply: Reply, opened: Callable[[str], Any]) -> dict[str, Any]:
     """One entry of each of a function's arguments. A prompt that was given as text stays text, as does its reply."""
     columns: dict[str, Any] = reply.row.content | {"completion_ids": reply.tokens}
     prompt, completion = columns.pop("prompt"), [{"role": "assistant", "content": reply.text}]
-    if images := list(map(opened, pictures.sources(prompt))):
-        columns |= {"images": images, "image": images[0]}
+    if shown := list(map(opened, images.sources(prompt))):
+        columns |= {"images": shown, "image": shown[0]}
     if columns.pop("prompt_is_text", False):
         return columns | {"prompts": prompt_text(reply.row), "completions": reply.text}
     return columns | {"prompts": prompt, "completions": completion}
@@ -155,14 +156,14 @@ def _built_in(spec: str) -> Reward:
         case "length", _ if re.fullmatch(r"([1-9]\d{0,8})?", argument):
             size = int(argument or 100)
             return alone(lambda text: size / (size + abs(len(text) - size)))
-    raise InputError("--reward", f"{spec!r} is no reward", f"Give {_CHOICES}.")
+    raise InputError("--reward", f"{spec!r} is not a reward", f"Give {_CHOICES}.")
 
 
 def _compile(pattern: str) -> re.Pattern[str]:
     try:
         return re.compile(pattern, re.DOTALL)
     except (re.error, OverflowError, RecursionError) as error:
-        raise InputError("--reward", f"{pattern!r} is no regular expression ({error})", "Repair it.") from None
+        raise InputError("--reward", f"{pattern!r} is not a regular expression ({error})", "Repair it.") from None
 
 
 def _read_schema(path: Path) -> dict[str, Any]:
@@ -172,14 +173,14 @@ def _read_schema(path: Path) -> dict[str, Any]:
     try:
         jsonschema.validators.validator_for(schema).check_schema(schema)
     except jsonschema.SchemaError as error:
-        raise InputError(path, f"is no JSON schema ({error.message})", "Repair it.") from None
+        raise InputError(path, f"is not a JSON schema ({error.message})", "Repair it.") from None
     return schema
 
 
 def _import_function(path: Path, name: str) -> Callable[..., Any]:
     spec = importlib.util.spec_from_file_location(f"reward_{uuid.uuid4().hex}", path)
     if not (path.is_file() and spec and spec.loader):
-        raise InputError(path, "is no Python file", f"Give {_CHOICES}.")
+        raise InputError(path, "is not a Python file", f"Give {_CHOICES}.")
     if str(path.parent) not in sys.path:  # it may import its neighbours, as a script may
         sys.path.append(str(path.parent))
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)

@@ -23,7 +23,7 @@ class Found:
 
 def format_of(first_records: Iterable[Record | Problem]) -> type[Format] | None:
     events = (one.value for one in first_records if isinstance(one, Record) and isinstance(one.value, dict))
-    return next((form for event in events for form in FORMATS if form.recognises(event)), None)
+    return next((form for event in events for form in FORMATS if form.recognizes(event)), None)
 
 
 def read_logs(records: Iterable[Record | Problem], name: str, form: type[Format]) -> Iterator[Found | Problem]:

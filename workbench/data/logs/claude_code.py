@@ -4,7 +4,7 @@ import itertools
 from dataclasses import dataclass, field
 
 from workbench.data.logs.log import ABANDONED, LINE_BEFORE, Event, Log, Turn, branch, messages_of, said, unknown_entry
-from workbench.data.shapes.messages import as_text
+from workbench.data.schemas.messages import as_text
 
 _BOOKKEEPING = ("summary", "file-history-snapshot", "queue-operation")
 _LOCAL = ("<local-command-", "Caveat: The messages below")  # around commands such as /cost, which no model answers
@@ -37,7 +37,7 @@ class ClaudeCode:
         self.about: Event = {}
 
     @staticmethod
-    def recognises(event: Event) -> bool:
+    def recognizes(event: Event) -> bool:
         if event.get("type") in _BOOKKEEPING:
             return not event.keys().isdisjoint(("leafUuid", "messageId", "sessionId"))
         return "uuid" in event and "type" in event and not event.keys().isdisjoint(("parentUuid", "sessionId"))

@@ -3,8 +3,8 @@
 import re
 
 from workbench.data.logs.log import Event, Log, Turn, logged_call, result, said, text_of
-from workbench.data.shapes import tools
-from workbench.data.shapes.messages import Message, as_text
+from workbench.data.schemas import tools
+from workbench.data.schemas.messages import Message, as_text
 
 _KINDS = ("session_meta", "response_item", "event_msg", "turn_context", "compacted")
 # Codex tells the model these things in the user's name. They begin no turn.
@@ -31,7 +31,7 @@ class Codex:
         self.reply: Turn | None = None  # the one that further items belong to
 
     @staticmethod
-    def recognises(event: Event) -> bool:
+    def recognizes(event: Event) -> bool:
         early = "record_type" in event or event.keys() - {"git"} == {"id", "timestamp", "instructions"}
         return early or (event.get("type") in _KINDS and "payload" in event)
 
@@ -85,7 +85,7 @@ class Codex:
             turn = result(item.get("call_id"), output.get("content", output) if isinstance(output, dict) else output)
             turn.failed = bool(_FAILED.search(turn.message["content"].partition("\nOutput:")[0]))
         elif kind.startswith("compaction"):
-            turn = said("user", "[The earlier conversation was summarised.]")
+            turn = said("user", "[The earlier conversation was summarized.]")
             self.log.left_out["summaries that the log holds only in encrypted form"] += 1
         else:
             self.log.left_out["items such as web searches, which are no messages"] += kind != "ghost_snapshot"

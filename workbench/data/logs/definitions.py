@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.data.records import MAX_ROW, BadRow, plain
-from workbench.data.shapes import tools
+from workbench.data.schemas import tools
 from workbench.errors import InputError
 
 Tool = dict[str, Any]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from workbench.data.records import BadRow, excerpt
-from workbench.data.shapes import tools
-from workbench.data.shapes.messages import Message, as_text, from_parts
+from workbench.data.schemas import tools
+from workbench.data.schemas.messages import Message, as_text, from_parts
 
 Event = dict[str, Any]
 ABANDONED = "replies on abandoned branches"
@@ -63,7 +63,7 @@ class Format(Protocol):
     one_record: bool  # a record is a whole log, not one of its events
 
     @staticmethod
-    def recognises(event: Event) -> bool: ...
+    def recognizes(event: Event) -> bool: ...
 
     def add(self, event: Event) -> None: ...
 
@@ -71,7 +71,7 @@ class Format(Protocol):
 
 
 def messages_of(role: str, content: Any) -> list[Message]:
-    return from_parts(role, content, picture="[{}]")
+    return from_parts(role, content, image="[{}]")
 
 
 def text_of(content: Any) -> str:

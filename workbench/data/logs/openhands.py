@@ -1,8 +1,8 @@
 """OpenHands: actions and observations, among changes of state."""
 
 from workbench.data.logs.log import Event, Log, Turn, logged_call, result, said, text_of
-from workbench.data.shapes import tools
-from workbench.data.shapes.messages import as_text
+from workbench.data.schemas import tools
+from workbench.data.schemas.messages import as_text
 
 _UNSEEN = ("null", "agent_state_changed", "change_agent_state", "recall", "condensation_request")
 
@@ -20,7 +20,7 @@ class OpenHands:
         self.log.contexts.clear()
 
     @staticmethod
-    def recognises(event: Event) -> bool:
+    def recognizes(event: Event) -> bool:
         kind = {"action", "args"} <= event.keys() or {"observation", "extras"} <= event.keys()
         return kind and event.get("source") in ("user", "agent", "environment")
 
@@ -108,10 +108,10 @@ class OpenHandsResult(OpenHands):
     one_record = True
 
     @staticmethod
-    def recognises(event: Event) -> bool:
+    def recognizes(event: Event) -> bool:
         history = event.get("history")
         first = history[0] if isinstance(history, list) and history else None
-        return isinstance(first, dict) and OpenHands.recognises(first)
+        return isinstance(first, dict) and OpenHands.recognizes(first)
 
     def add(self, event: Event) -> None:
         self.log.project = as_text(event.get("instance_id"))

@@ -14,7 +14,7 @@ from workbench.data.logs.log import (
     said,
     unknown_entry,
 )
-from workbench.data.shapes.messages import as_text
+from workbench.data.schemas.messages import as_text
 
 # pi's own words, as its model reads them
 _SUMMARIES = {
@@ -42,7 +42,7 @@ class Pi:
         self.entries: list[_Entry] = []
 
     @staticmethod
-    def recognises(event: Event) -> bool:
+    def recognizes(event: Event) -> bool:
         if event.get("type") == "session":
             return "id" in event and ("cwd" in event or "version" in event)
         return event.get("type") == "message" and isinstance(event.get("message"), dict) and "uuid" not in event

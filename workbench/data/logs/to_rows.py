@@ -11,7 +11,7 @@ from workbench.data.logs import definitions
 from workbench.data.logs.log import Log, Turn
 from workbench.data.records import notice
 from workbench.data.rows import Problem, Row
-from workbench.data.shapes.messages import Message
+from workbench.data.schemas.messages import Message
 
 
 class RowMaker:

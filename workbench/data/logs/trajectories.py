@@ -3,8 +3,8 @@
 from typing import Any
 
 from workbench.data.logs.log import Event, Log, Turn, logged_call, result, said
-from workbench.data.shapes import tools
-from workbench.data.shapes.messages import as_text
+from workbench.data.schemas import tools
+from workbench.data.schemas.messages import as_text
 
 
 class SweAgent:
@@ -15,7 +15,7 @@ class SweAgent:
         self.by_agent: dict[str, Log] = {}
 
     @staticmethod
-    def recognises(event: Event) -> bool:
+    def recognizes(event: Event) -> bool:
         return isinstance(event.get("history"), list) and not event.keys().isdisjoint(
             ("trajectory", "environment", "info")
         )
@@ -54,7 +54,7 @@ class Atif:
         self.found: list[Log] = []
 
     @staticmethod
-    def recognises(event: Event) -> bool:
+    def recognizes(event: Event) -> bool:
         return str(event.get("schema_version")).startswith("ATIF") and "steps" in event
 
     def add(self, event: Event) -> None:

@@ -88,7 +88,7 @@ def _read(
         elif suffix in TEXT_SUFFIXES or not suffix:
             yield from _read_text(text, name)
         else:
-            raise InputError(name, f"{suffix} is no known format", f"{_FORMATS} For plain text, name it .txt.")
+            raise InputError(name, f"{suffix} is not a known format", f"{_FORMATS} For plain text, name it .txt.")
 
 
 def _read_text(text: IO[str], name: str) -> Iterator[Record | Problem]:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from workbench.data.pictures.finding import Locate, in_folder
+from workbench.data.images.finding import Locate, in_folder
 from workbench.data.records import BadRow
 from workbench.errors import InputError
 
@@ -43,7 +43,7 @@ class DataFile:
     size: int
     version: str  # changes when the content does
     open: Callable[[], IO[bytes]]
-    beside: Locate  # finds a picture that its rows name
+    beside: Locate  # finds an image that its rows name
 
     @classmethod
     def local(cls, path: Path, name: str, root: Path) -> "DataFile":

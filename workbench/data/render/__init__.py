@@ -12,13 +12,13 @@ import numpy as np
 
 from workbench import storage
 from workbench.data.examples import TokenSequence
-from workbench.data.processor import Processor
+from workbench.data.images.processor import Processor
 from workbench.data.records import BadRow
 from workbench.data.render.adapt import Adapter
 from workbench.data.render.encoder import Encoder, Marked, broken
+from workbench.data.render.image_tokens import ImageTokens
 from workbench.data.render.jinja import Refusal
 from workbench.data.render.layout import lay_out
-from workbench.data.render.picturing import Picturing
 from workbench.data.render.probes import ANSWER, CALL, QUESTION, TOOLS, Message, Tools
 from workbench.data.render.template import Template, bundled
 from workbench.data.render.vocabulary import Vocabulary, load_vocabulary, read_saved
@@ -42,7 +42,7 @@ class Renderer:
         self._template = Template(template, vocabulary.named, tool_tags)
         self.encoder = Encoder(self.tokenizer, self._template.turn_end, processor.marker if processor else "")
         self._adapter = Adapter(self._template, self.encoder)
-        self.pictures = Picturing(processor, self._template, self.encoder)
+        self.images = ImageTokens(processor, self._template, self.encoder)
 
     @classmethod
     def load(
@@ -93,7 +93,7 @@ class Renderer:
 
     @property
     def processor(self) -> Processor | None:
-        return self.pictures.processor
+        return self.images.processor
 
     @property
     def sees(self) -> bool:
@@ -137,9 +137,9 @@ class Renderer:
         return self.prompt_sequence(messages, tools).tokens.tolist()
 
     def prompt_sequence(self, messages: list[Message], tools: Tools = None) -> TokenSequence:
-        """The same with their pictures, which an engine needs too."""
+        """The same with their images, which an engine needs too."""
         try:
-            return self.pictures.fill(self.encoder.encode([self.lay_out_prompt(messages, tools)])[0], messages)
+            return self.images.fill(self.encoder.encode([self.lay_out_prompt(messages, tools)])[0], messages)
         except BadRow as bad:
             raise InputError("The conversation", bad.what, bad.fix) from None
         except Refusal as refusal:
@@ -150,14 +150,14 @@ class Renderer:
         return self.tokenizer.decode([int(token) for token in tokens], skip_special_tokens=False)
 
     def lay_out(self, messages: list[Message], tools: Tools = None) -> tuple[list[Marked], set[str]]:
-        """The texts to train on, for `encoder.encode` and `pictures.fill`, and what was changed for the template."""
+        """The texts to train on, for `encoder.encode` and `images.fill`, and what was changed for the template."""
         (adapted, changes), tools = self._adapter.adapt(messages), self.encoder.as_text(tools)
-        texts = lay_out(self._template, self.pictures.for_template(adapted, tools), tools)
+        texts = lay_out(self._template, self.images.for_template(adapted, tools), tools)
         return [branch for text in texts for branch in self.encoder.branches(text)], changes
 
     def lay_out_prompt(self, messages: list[Message], tools: Tools = None) -> Marked:
         tools, thinking = self.encoder.as_text(tools), self.thinking and self._template.thinks_on_request
-        adapted = self.pictures.for_template(self._adapter.adapt(messages)[0], tools)
+        adapted = self.images.for_template(self._adapter.adapt(messages)[0], tools)
         return [(self._template.write(adapted, tools, True, thinking), False)]
 
     def document(self, text: str) -> np.ndarray:

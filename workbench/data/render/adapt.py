@@ -7,7 +7,7 @@ from workbench.data.render.encoder import Encoder, broken
 from workbench.data.render.jinja import Refusal
 from workbench.data.render.probes import ANSWER, CALL, QUESTION, RESULT, SYSTEM, TOOLS, Message
 from workbench.data.render.template import Template
-from workbench.data.shapes.messages import text_of
+from workbench.data.schemas.messages import text_of
 
 # Replies of a model whose prompt opens the reasoning have only the closing tag.
 _INLINE_REASONING = re.compile(r"(?:\s*<think>(.*?)</think>|(?!.*<think>)(.*?)</think>\n)\s*(.*)", re.DOTALL)
@@ -98,7 +98,7 @@ def separate_reasoning(reply: Message) -> Message:
 
 
 def _content(message: Message) -> str | list[Message]:
-    """Text; or where there are pictures, parts that don't say where those come from."""
+    """Text; or where there are images, parts that don't say where those come from."""
     content = message.get("content", "")
     kinds = {part.get("type") for part in content} - {"text"} if isinstance(content, list) else set()
     if not kinds:

@@ -16,7 +16,7 @@ from workbench.data.examples import TokenSequence
 Marked = list[tuple[str, bool]]
 
 # Two Unicode noncharacters. Put inside a control token, they hide it from the template and from the tokenizer's search
-# for added tokens; they are taken out before the rest is tokenised.
+# for added tokens; they are taken out before the rest is tokenized.
 _BREAK = "\ufdd0\ufdef"
 _SPELT_OUT = re.compile(r"\\ufdd0\\ufdef(?<=[<\[].{12})")  # the break, as a template's JSON or repr may write it
 _REPLY_TAG = re.compile(r"think|tool_call", re.IGNORECASE)
@@ -26,18 +26,18 @@ _BLOCK = 100_000  # characters; the tokenizer needs some hundred bytes for each 
 
 
 class Encoder:
-    """Tokenises text a turn at a time, so that a turn which rows or branches repeat is tokenised once."""
+    """Tokenizes text a turn at a time, so that a turn which rows or branches repeat is tokenized once."""
 
-    def __init__(self, tokenizer: Tokenizer, turn_end: str, picture_marker: str = "") -> None:
+    def __init__(self, tokenizer: Tokenizer, turn_end: str, image_marker: str = "") -> None:
         self._tokenizer = tokenizer
         added = tokenizer.get_added_tokens_decoder().values()
         control = [token for token in added if token.special or re.fullmatch(r"[<\[]\S+[>\]]", token.content)]
         self._control = _any_of(token.content for token in control)
-        # A reply may hold its own tags, but nothing that would end or start a turn, or stand for a picture.
+        # A reply may hold its own tags, but nothing that would end or start a turn, or stand for an image.
         self._control_in_reply = _any_of(
             token.content
             for token in control
-            if token.content in turn_end + picture_marker or (token.special and not _REPLY_TAG.search(token.content))
+            if token.content in turn_end + image_marker or (token.special and not _REPLY_TAG.search(token.content))
         )
         # The tokenizer cuts the text before a control token anyway, unless that token takes the space before it.
         self._cuts = [token.content for token in control if turn_end.endswith(token.content) and not token.lstrip]

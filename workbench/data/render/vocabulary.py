@@ -16,7 +16,7 @@ from tokenizers import Tokenizer
 
 from workbench import paths, storage
 from workbench.errors import InputError
-from workbench.model_code import require_consent
+from workbench.models.model_code import require_consent
 
 # A folder with this file holds a tokenizer that we saved, which needs no adjusting.
 SAVED = "rendering.json"

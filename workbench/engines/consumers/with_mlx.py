@@ -1,4 +1,4 @@
-"""mlx-lm, which also quantises a merged model."""
+"""mlx-lm, which also quantizes a merged model."""
 
 import contextlib
 import sys
@@ -39,7 +39,7 @@ def score(
     return np.concatenate(scores)
 
 
-def quantise(source: Path, folder: Path, bits: int) -> None:
+def quantize(source: Path, folder: Path, bits: int) -> None:
     model, config = utils.load_model(source, lazy=True)
     with contextlib.redirect_stdout(sys.stderr):
         model, config = utils.quantize_model(model, config, group_size=64, bits=bits)

@@ -10,8 +10,8 @@ from PIL import Image
 from transformers import AutoConfig, AutoImageProcessor, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from workbench.data.examples import TokenSequence
-from workbench.data.pixels import open_picture
-from workbench.data.processor import takes_pictures
+from workbench.data.images.pixels import open_image
+from workbench.data.images.processor import takes_images
 from workbench.storage import read_json_object
 
 
@@ -22,7 +22,7 @@ def score(
     """The log-probabilities of the rows' trained tokens, by the whole model in `folder` or its adapter on `base`."""
     described = read_json_object((base or folder) / "config.json") | base_config
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    kind = AutoModelForImageTextToText if takes_pictures(described) else AutoModelForCausalLM
+    kind = AutoModelForImageTextToText if takes_images(described) else AutoModelForCausalLM
     model, loading = kind.from_pretrained(
         base or folder,
         config=AutoConfig.for_model(**described),
@@ -43,8 +43,8 @@ def score(
     for row in rows:
         tokens = torch.tensor(row.tokens, dtype=torch.long, device=device)
         targets = torch.tensor(np.flatnonzero(row.trained), device=device)
-        pictures = {name: one.to(device) for name, one in _picture_inputs(folder, row).items()}
-        logits = model(input_ids=tokens[None], use_cache=False, **pictures).logits[0, targets - 1].float()
+        images = {name: one.to(device) for name, one in _image_inputs(folder, row).items()}
+        logits = model(input_ids=tokens[None], use_cache=False, **images).logits[0, targets - 1].float()
         scores.append(logits.log_softmax(-1).gather(1, tokens[targets, None])[:, 0].cpu().numpy())
     del model
     if device != "cpu":
@@ -52,19 +52,17 @@ def score(
     return np.concatenate(scores)
 
 
-def _picture_inputs(folder: Path, row: TokenSequence) -> dict[str, torch.Tensor]:
-    """By the export's own processor. It is told each picture's size, as it would scale a small one up."""
-    if not row.pictures:
+def _image_inputs(folder: Path, row: TokenSequence) -> dict[str, torch.Tensor]:
+    """By the export's own processor. It is told each image's size, as it would scale a small one up."""
+    if not row.images:
         return {}
     processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
-    if not row.pictures[0].columns:
+    if not row.images[0].columns:
         tiled = [
-            processor(open_picture(one.source), size={"longest_edge": one.side}, return_tensors="pt")
-            for one in row.pictures
+            processor(open_image(one.source), size={"longest_edge": one.side}, return_tensors="pt")
+            for one in row.images
         ]
         return {"pixel_values": torch.cat([one["pixel_values"] for one in tiled], dim=1)}
-    images = [
-        open_picture(one.source).resize((one.width, one.height), Image.Resampling.BICUBIC) for one in row.pictures
-    ]
-    is_picture = torch.tensor(row.identities != row.tokens, dtype=torch.long)
-    return {**processor(images, return_tensors="pt"), "mm_token_type_ids": is_picture[None]}
+    opened = [open_image(one.source).resize((one.width, one.height), Image.Resampling.BICUBIC) for one in row.images]
+    is_image = torch.tensor(row.identities != row.tokens, dtype=torch.long)
+    return {**processor(opened, return_tensors="pt"), "mm_token_type_ids": is_image[None]}

@@ -13,26 +13,26 @@ import numpy as np
 
 from workbench.config.engine import EngineConfig
 from workbench.data.examples import TokenSequence
-from workbench.data.packing import Pack, Sights
+from workbench.data.packing import Pack, PackedImages
 from workbench.engines.adapter import Adapter
-from workbench.engines.architecture import Shapes
 from workbench.engines.base import BaseEngine, Decoding, Slot
-from workbench.engines.features import Features
+from workbench.engines.image_features import Features
 from workbench.engines.memory import memory_limit
 from workbench.engines.mlx import LACKS_BLAS, plain
 from workbench.engines.mlx.device import DEVICE, compiles, is_out_of_memory, limit_memory
-from workbench.engines.mlx.fast import Pass, StagedModel
+from workbench.engines.mlx.fast.stack import Pass, StagedModel
+from workbench.engines.mlx.fast.tape import Tape
 from workbench.engines.mlx.generation import Decoder
-from workbench.engines.mlx.linear import replace_linear_layers, unpacked
-from workbench.engines.mlx.loading import load_model
-from workbench.engines.mlx.methods import Adaptation, FullTuning, Method
-from workbench.engines.mlx.names import one_for_each_expert, to_transformers, transformers_name
-from workbench.engines.mlx.pictures import MlxFeatures, Seen
-from workbench.engines.mlx.tape import Tape
+from workbench.engines.mlx.images import EncodedImages, MlxFeatures
+from workbench.engines.mlx.model.loading import load_model
+from workbench.engines.mlx.model.lora import replace_linear_layers, unpacked
+from workbench.engines.mlx.model.methods import Adaptation, FullTuning, Method
+from workbench.engines.mlx.model.names import one_for_each_expert, to_transformers, transformers_name
 from workbench.engines.protocol import Arrays, Sampling, Scores, Weights
-from workbench.engines.rope import long_rope_threshold
-from workbench.engines.vision import VisionShape
 from workbench.errors import OutOfMemory
+from workbench.models.architecture import Shapes
+from workbench.models.rope import long_rope_threshold
+from workbench.models.vision import VisionShape
 
 log = logging.getLogger(__name__)
 
@@ -103,27 +103,29 @@ class MlxEngine(BaseEngine):
     def _new_features(self, shape: VisionShape) -> Features:
         return MlxFeatures(self.model.vision, self._optimizer, self.config, shape, self.folder)
 
-    def _see(self, sights: Sights | None, reference: bool = False) -> Seen | None:
-        return Seen(sights, self._features.of(sights.pictures, reference)) if sights else None
+    def _see(self, packed_images: PackedImages | None, reference: bool = False) -> EncodedImages | None:
+        return (
+            EncodedImages(packed_images, self._features.of(packed_images.images, reference)) if packed_images else None
+        )
 
     def _score(self, pack: Pack, fast: bool, reference: bool) -> Scores:
         staged = self._staged if fast else None  # built from the tuned weights, which the reference may lack
         with self._weights(reference):
-            seen = self._see(pack.sights, reference)
+            seen = self._see(pack.packed_images, reference)
             return Pass(staged, pack, self.plan, seen).score() if staged else plain.score(self.model, pack, seen)
 
     def _backward(self, pack: Pack, fast: bool, weights: Weights, seed: int) -> Callable[[], np.ndarray]:
-        seen = self._see(pack.sights)
-        pictures = seen.sights.pictures if seen and self._features.trained else ()
+        seen = self._see(pack.packed_images)
+        images = seen.packed_images.images if seen and self._features.trained else ()
         if fast:
-            logprobs, of_features = Pass(self._staged, pack, self.plan, seen).train(weights, seed, bool(pictures))
+            logprobs, of_features = Pass(self._staged, pack, self.plan, seen).train(weights, seed, bool(images))
         else:
             assert not callable(weights)
             with self._tape.replaying(mx.random.key(seed), []):
                 modes = self.plan.recomputed(len(pack.tokens))
                 logprobs, of_features = plain.train(self.model, pack, seen, weights, self._optimizer, modes)
-        if pictures:
-            self._features.backward(pictures, of_features)
+        if images:
+            self._features.backward(images, of_features)
         return lambda: np.array(logprobs)
 
     def _update(self, lr: float) -> float:

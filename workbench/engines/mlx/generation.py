@@ -12,10 +12,10 @@ from mlx_lm.models.cache import can_trim_prompt_cache, make_prompt_cache, trim_p
 from mlx_lm.sample_utils import apply_top_k, apply_top_p
 
 from workbench.data.examples import TokenSequence
-from workbench.data.packing import Sights, common_prefix
+from workbench.data.packing import PackedImages, common_prefix
 from workbench.engines.base import Decoding
-from workbench.engines.mlx.corrections import expect_length
-from workbench.engines.mlx.pictures import Seen, with_pictures
+from workbench.engines.mlx.images import EncodedImages, with_images
+from workbench.engines.mlx.model.corrections import expect_length
 from workbench.engines.protocol import Sampling
 
 PREFILL = 1024  # tokens of a prompt that are read at once
@@ -29,7 +29,7 @@ class Decoder:
         self,
         model: nn.Module,
         weights: Callable[[], AbstractContextManager[None]],
-        see: Callable[[Sights | None], Seen | None],
+        see: Callable[[PackedImages | None], EncodedImages | None],
         long_from: int | None,
     ) -> None:
         self._model, self._weights, self._see = model, weights, see
@@ -93,11 +93,11 @@ class Decoder:
         tokens = mx.array(prompt.tokens[None, known:-1])
         expect_length(self._model, length)
         with self._weights():
-            seen = self._see(Sights.in_prompts([prompt], known))
+            seen = self._see(PackedImages.in_prompts([prompt], known))
             for start in range(0, tokens.size, PREFILL):
                 part = tokens[:, start : start + PREFILL]
                 if seen:
-                    with_pictures(self._model, part, seen, range(start, start + part.size), cache=cache)
+                    with_images(self._model, part, seen, range(start, start + part.size), cache=cache)
                 else:
                     self._model(part, cache=cache)
                 mx.eval([layer.state for layer in cache])  # the logits are never evaluated

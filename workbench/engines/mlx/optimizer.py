@@ -7,8 +7,8 @@ import mlx.core as mx
 from workbench.config.engine import EngineConfig
 from workbench.engines.base import BETAS, EPSILON, Slot
 from workbench.engines.mlx.device import compiles
-from workbench.engines.mlx.names import Named
-from workbench.engines.mlx.parameters import Parameter
+from workbench.engines.mlx.model.names import Named
+from workbench.engines.mlx.model.parameters import Parameter
 
 
 class Optimizer:

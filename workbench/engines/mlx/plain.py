@@ -10,16 +10,16 @@ import numpy as np
 
 from workbench.data.packing import Pack
 from workbench.engines.memory import Recomputed
-from workbench.engines.mlx.corrections import expect_length, wrapped
-from workbench.engines.mlx.head import is_likeliest
-from workbench.engines.mlx.kernels import token_logprobs
+from workbench.engines.mlx.fast.head import is_likeliest
+from workbench.engines.mlx.fast.kernels import token_logprobs
+from workbench.engines.mlx.images import EncodedImages, with_images
+from workbench.engines.mlx.model.corrections import expect_length, wrapped
+from workbench.engines.mlx.model.parameters import Parameter, differentiate, swapped
 from workbench.engines.mlx.optimizer import Optimizer
-from workbench.engines.mlx.parameters import Parameter, differentiate, swapped
-from workbench.engines.mlx.pictures import Seen, with_pictures
 from workbench.engines.protocol import Scores
 
 
-def score(model: nn.Module, pack: Pack, seen: Seen | None) -> Scores:
+def score(model: nn.Module, pack: Pack, seen: EncodedImages | None) -> Scores:
     logits, tokens = _logits(model, pack, seen), _targets(pack)
     results = token_logprobs(logits, tokens), is_likeliest(logits, tokens)
     mx.eval(results)
@@ -29,7 +29,7 @@ def score(model: nn.Module, pack: Pack, seen: Seen | None) -> Scores:
 def train(
     model: nn.Module,
     pack: Pack,
-    seen: Seen | None,
+    seen: EncodedImages | None,
     weights: np.ndarray,
     optimizer: Optimizer,
     modes: Sequence[Recomputed],
@@ -38,7 +38,9 @@ def train(
     whole or not at all."""
 
     def forward(*features: mx.array) -> list[mx.array]:
-        return [token_logprobs(_logits(model, pack, seen and Seen(seen.sights, *features)), _targets(pack))]
+        return [
+            token_logprobs(_logits(model, pack, seen and EncodedImages(seen.packed_images, *features)), _targets(pack))
+        ]
 
     trained = list(optimizer.parameters.values())
     recomputed = [layer for layer, mode in zip(model.layers, modes, strict=False) if mode != "none"]
@@ -49,10 +51,10 @@ def train(
     return logprobs, of_inputs[0] if seen else None
 
 
-def _logits(model: nn.Module, pack: Pack, seen: Seen | None) -> mx.array:
+def _logits(model: nn.Module, pack: Pack, seen: EncodedImages | None) -> mx.array:
     expect_length(model, len(pack.tokens))
     tokens = mx.array(pack.tokens)[None]
-    logits = with_pictures(model, tokens, seen, range(len(pack.tokens))) if seen else model(tokens)
+    logits = with_images(model, tokens, seen, range(len(pack.tokens))) if seen else model(tokens)
     return logits.squeeze(0)[mx.array(pack.target_nodes.astype(np.int32))]
 
 

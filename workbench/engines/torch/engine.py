@@ -13,27 +13,28 @@ from torch import Tensor
 
 from workbench.config.engine import EngineConfig
 from workbench.data.examples import TokenSequence
-from workbench.data.packing import Pack, Sights
+from workbench.data.packing import Pack, PackedImages
 from workbench.engines.adapter import Adapter
-from workbench.engines.architecture import Shapes
 from workbench.engines.base import BaseEngine, Decoding, Slot
-from workbench.engines.features import Features
 from workbench.engines.heap import returning_freed_memory
+from workbench.engines.image_features import Features
 from workbench.engines.protocol import Arrays, Sampling, Scores, Weights
-from workbench.engines.rope import long_rope_threshold
-from workbench.engines.torch import loading, plain
-from workbench.engines.torch.decoding import Decoder, FastDecoder, LibraryDecoder, See, pick
+from workbench.engines.torch import plain
 from workbench.engines.torch.device import Device, guard_memory
-from workbench.engines.torch.flash_attention import FlashAttention, plan_calls
-from workbench.engines.torch.graphs import Graphs
-from workbench.engines.torch.lora import Adapters
-from workbench.engines.torch.parameters import Parameters
-from workbench.engines.torch.pictures import Seen, TorchFeatures
-from workbench.engines.torch.quantised import QuantisedLinear
-from workbench.engines.torch.stack import Attention, Batch, Stack
-from workbench.engines.torch.tiled_attention import TiledAttention
-from workbench.engines.torch.trunk_attention import TrunkAttention, split_trunk
-from workbench.engines.vision import VisionShape, is_trained
+from workbench.engines.torch.fast.flash_attention import FlashAttention, plan_calls
+from workbench.engines.torch.fast.graphs import Graphs
+from workbench.engines.torch.fast.stack import Attention, PackTensors, Stack
+from workbench.engines.torch.fast.tiled_attention import TiledAttention
+from workbench.engines.torch.fast.trunk_attention import TrunkAttention, split_trunk
+from workbench.engines.torch.generation import Decoder, FastDecoder, LibraryDecoder, See, pick
+from workbench.engines.torch.images import EncodedImages, TorchFeatures
+from workbench.engines.torch.model import loading
+from workbench.engines.torch.model.lora import Adapters
+from workbench.engines.torch.model.quantized import QuantizedLinear
+from workbench.engines.torch.optimizer import Parameters
+from workbench.models.architecture import Shapes
+from workbench.models.rope import long_rope_threshold
+from workbench.models.vision import VisionShape, is_trained
 
 
 class TorchEngine(BaseEngine):
@@ -59,8 +60,8 @@ class TorchEngine(BaseEngine):
 
     def base_weights(self) -> Iterator[tuple[str, np.ndarray]]:
         for name, layer in self.model.named_modules():
-            if isinstance(layer, QuantisedLinear):
-                yield f"{name}.weight", layer.dequantise().float().cpu().numpy()
+            if isinstance(layer, QuantizedLinear):
+                yield f"{name}.weight", layer.dequantize().float().cpu().numpy()
 
     def attach(self, adapter: Adapter | None) -> None:
         with guard_memory():
@@ -115,14 +116,18 @@ class TorchEngine(BaseEngine):
         return TorchFeatures(self.model, self.config, shape, self.folder)
 
     @torch.no_grad()
-    def _see(self, sights: Sights | None, reference: bool = False) -> Seen | None:
-        return Seen.send(sights, self._features.of(sights.pictures, reference), self._device.send) if sights else None
+    def _see(self, packed_images: PackedImages | None, reference: bool = False) -> EncodedImages | None:
+        return (
+            EncodedImages.send(packed_images, self._features.of(packed_images.images, reference), self._device.send)
+            if packed_images
+            else None
+        )
 
-    def _batch(self, pack: Pack, seen: Seen | None = None) -> Batch:
+    def _batch(self, pack: Pack, seen: EncodedImages | None = None) -> PackTensors:
         arrays = pack.tokens, pack.positions, pack.target_nodes, pack.target_tokens
         joined = self._device.send(np.concatenate(arrays, dtype=np.int64))
         tokens, positions, nodes, targets = joined.split([len(array) for array in arrays])
-        return Batch(pack, tokens, positions, nodes, targets, self._attention(pack, positions), seen)
+        return PackTensors(pack, tokens, positions, nodes, targets, self._attention(pack, positions), seen)
 
     def _attention(self, pack: Pack, positions: Tensor) -> Attention:
         if not self._flash:
@@ -135,12 +140,12 @@ class TorchEngine(BaseEngine):
     @torch.no_grad()
     def _score(self, pack: Pack, fast: bool, reference: bool) -> Scores:
         with self._as_reference() if reference else nullcontext():
-            batch = self._batch(pack, self._see(pack.sights, reference))
+            batch = self._batch(pack, self._see(pack.packed_images, reference))
             scores = self._stack.score(batch, self.plan) if fast else plain.score(self.model, batch)
         return Scores(*(tensor.cpu().numpy() for tensor in scores))
 
     def _backward(self, pack: Pack, fast: bool, weights: Weights, seed: int) -> Callable[[], np.ndarray]:
-        if seen := self._see(pack.sights):
+        if seen := self._see(pack.packed_images):
             seen.features.requires_grad_(self._features.trained)
         # Each stage is a backward pass of its own, which would otherwise wait for autograd's thread.
         with self._parameters.gathering(), torch.autograd.set_multithreading_enabled(False):
@@ -148,16 +153,18 @@ class TorchEngine(BaseEngine):
                 logprobs, backward = (self._forward if fast else self._forward_plainly)(pack, seed, seen)
                 chosen = weights(logprobs.cpu().numpy()) if callable(weights) else weights
                 backward(self._device.send(np.asarray(chosen, np.float32)))
-            if pack.sights and seen and seen.features.grad is not None:
-                self._features.backward(pack.sights.pictures, seen.features.grad)
+            if pack.packed_images and seen and seen.features.grad is not None:
+                self._features.backward(pack.packed_images.images, seen.features.grad)
         self._device.bound_cache()
         return lambda: logprobs.cpu().numpy()
 
-    def _forward(self, pack: Pack, seed: int, seen: Seen | None) -> tuple[Tensor, Callable[[Tensor], None]]:
+    def _forward(self, pack: Pack, seed: int, seen: EncodedImages | None) -> tuple[Tensor, Callable[[Tensor], None]]:
         replayed = self._graphs.forward(pack, self.plan) if self._graphs and not seen else None
         return replayed or self._stack.forward(self._batch(pack, seen), self.plan, seed)
 
-    def _forward_plainly(self, pack: Pack, seed: int, seen: Seen | None) -> tuple[Tensor, Callable[[Tensor], None]]:
+    def _forward_plainly(
+        self, pack: Pack, seed: int, seen: EncodedImages | None
+    ) -> tuple[Tensor, Callable[[Tensor], None]]:
         batch = self._batch(pack, seen)
         if self.config.dropout:
             torch.manual_seed(seed)

@@ -8,18 +8,18 @@ import torch
 from torch import Tensor, nn
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from workbench.engines.torch.overriding import checkpointed
-from workbench.engines.torch.pictures import Seen
-from workbench.engines.torch.stack import Batch
+from workbench.engines.torch.fast.stack import PackTensors
+from workbench.engines.torch.images import EncodedImages
+from workbench.engines.torch.model.overriding import checkpointed
 
 
-def score(model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+def score(model: nn.Module, batch: PackTensors) -> tuple[Tensor, Tensor]:
     every = torch.log_softmax(_logits(model, batch), -1, dtype=torch.float32)
     own = every.gather(1, batch.target_tokens[:, None])[:, 0]
     return own, own.detach() >= every.detach().amax(-1)
 
 
-def with_pictures(model: nn.Module, tokens: Tensor, seen: Seen, **options: Any) -> Any:
+def with_images(model: nn.Module, tokens: Tensor, seen: EncodedImages, **options: Any) -> Any:
     """The language model's output. `seen` covers the rows of `tokens` end to end."""
     decoder = model.get_decoder()
     embedded = seen.show(decoder.embed_tokens(tokens.flatten()), 0).unflatten(0, tokens.shape)
@@ -37,10 +37,10 @@ def recomputing(model: nn.Module, modes: tuple[str, ...]) -> AbstractContextMana
     return checkpointed(layer for layer, mode in zip(layers, modes, strict=False) if mode != "none")
 
 
-def _logits(model: nn.Module, batch: Batch) -> Tensor:
+def _logits(model: nn.Module, batch: PackTensors) -> Tensor:
     tokens, nodes = batch.tokens[None], batch.target_nodes
     if batch.seen:
-        return model.lm_head(with_pictures(model, tokens, batch.seen, use_cache=False).last_hidden_state[0, nodes])
+        return model.lm_head(with_images(model, tokens, batch.seen, use_cache=False).last_hidden_state[0, nodes])
     if "logits_to_keep" in inspect.signature(model.forward).parameters:
         return model(input_ids=tokens, use_cache=False, logits_to_keep=nodes).logits[0]
     return model(input_ids=tokens, use_cache=False).logits[0, nodes]

@@ -1,0 +1,106 @@
+"""A run's state, curves and replies as HTML."""
+
+from collections.abc import Sequence
+from typing import get_args
+
+from tabs.components import views
+from workbench import units
+from workbench.machine import GIB
+from workbench.runs import queue
+from workbench.runs.store.folder import Phase, Run, Status
+from workbench.runs.store.journal import Record
+
+_RECENT_STEPS = 10
+_MOST_REPLIES = 32
+# Each chart's title, and its curves with their metrics. A chart appears once one of them has a value.
+_CHARTS = {
+    "Reward": {"training": "reward", "validation": "val_reward"},
+    "Accuracy": {"training": "accuracy", "validation": "val_accuracy"},
+    "Margin": {"chosen": "chosen_reward", "rejected": "rejected_reward", "margin": "margin"},
+    "Reply length": {"tokens": "completion_length"},
+    "KL from the start": {"KL": "kl"},
+    "Share of groups with equal rewards": {"share": "equal_groups"},
+}
+
+
+def state(run: Run, status: Status, metrics: Sequence[Record]) -> str:
+    recent, figures = metrics[-_RECENT_STEPS:], status.figures
+    seconds = sum(line["seconds"] for line in recent)
+    rewarded = "reward" in figures
+    main = "reward" if rewarded else "loss"
+    return _headline(run, status) + views.facts(
+        {
+            "Step": f"{status.step:,} of {status.steps:,}" if status.steps else None,
+            main.capitalize(): _rounded(figures.get(main)),
+            "Validation": _rounded(figures.get(f"val_{main}", figures.get(f"start_val_{main}"))),
+            "Tokens a second": f"{sum(line['tokens'] for line in recent) / seconds:,.0f}" if seconds else None,
+            "Peak memory": units.size(max(line["peak_memory"] for line in recent)) if recent else None,
+            "Time left": units.duration(status.seconds_left) if status.seconds_left else None,
+        }
+    )
+
+
+def curves(run: Run, metrics: Sequence[Record]) -> str:
+    if not metrics:
+        return ""
+    charts = {title: {name: points(metrics, key) for name, key in keys.items()} for title, keys in _CHARTS.items()}
+    parts = [key for key in metrics[0] if key.startswith("reward/")]
+    if len(parts) > 1:
+        charts["Each reward"] = {key.removeprefix("reward/"): points(metrics, key) for key in parts}
+    if "reward" not in metrics[0]:  # GRPO's loss says nothing about its progress
+        charts = {"Loss": {"training": points(metrics, "loss"), "validation": points(metrics, "val_loss")}} | charts
+    charts["Speed"] = {"tokens a second": [(line["step"], line["tokens"] / line["seconds"]) for line in metrics]}
+    charts["Peak memory"] = {"GiB": [(line["step"], line["peak_memory"] / GIB) for line in metrics]}
+    charts["Learning rate"] = {"rate": points(metrics, "lr")}
+    charts["Gradient norm"] = {"norm": points(metrics, "grad_norm")}
+    first, *rest = (views.chart(title, lines, key=run.name) for title, lines in charts.items() if any(lines.values()))
+    return first + views.grid(*rest)
+
+
+def replies(run: Run) -> str:
+    shown = ""
+    if rollouts := run.rollouts()[:_MOST_REPLIES]:
+        prompts = [None, *(one["prompt"] for one in rollouts)]
+        rows = (
+            [one["prompt"] if one["prompt"] != before else "", one["reply"], _rounded(one["reward"])]
+            for one, before in zip(rollouts, prompts, strict=False)
+        )
+        shown += views.heading(f"Rollouts at step {rollouts[0]['step']}")
+        shown += views.table(["Prompt", "Reply", "Reward"], rows)
+    if samples := run.samples()[-_MOST_REPLIES:]:
+        rows = ([one["step"], one["prompt"], one["reply"]] for one in reversed(samples))
+        shown += views.heading("Sample replies") + views.table(["Step", "Prompt", "Reply"], rows)
+    return shown
+
+
+def _headline(run: Run, status: Status) -> str:
+    if status.state == "queued":
+        place = queue.position(run)
+        return views.progress(status.message + (f" (number {place} in the queue)" if place else ""))
+    if status.state == "running":
+        message = "Saving, to stop after this step" if run.stop_requested() else status.message or "Training"
+        training = status.phase == "train" and status.fraction is None
+        done, total = (status.step, status.steps) if training else (status.fraction or 0, status.fraction and 1)
+        return _phases(status.phase) + views.progress(message, done, total)
+    if status.state == "new":
+        return views.note("Not started yet.")
+    kind: views.Kind = "good" if status.state == "finished" else "hint" if status.state == "stopped" else "error"
+    return views.note("Failed. " * (status.state == "failed") + status.message, kind)
+
+
+def _phases(current: Phase | None) -> str:
+    phases = get_args(Phase)
+    now = phases.index(current) if current else -1
+    marks = ['class="past"'] * now + ['aria-current="step"'] * (now >= 0) + [""] * len(phases)
+    steps = (f"<span {mark}>{phase.capitalize()}</span>" for phase, mark in zip(phases, marks, strict=False))
+    return f'<div class="phases">{"".join(steps)}</div>'
+
+
+def points(metrics: Sequence[Record], key: str) -> list[tuple[float, float]]:
+    """The validation before the first step stands at step 0."""
+    start = [(0.0, metrics[0][f"start_{key}"])] if f"start_{key}" in metrics[0] else []
+    return start + [(line["step"], line[key]) for line in metrics if line.get(key) is not None]
+
+
+def _rounded(value: float | None) -> str | None:
+    return None if value is None else f"{value:.3f}"

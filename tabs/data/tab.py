@@ -1,0 +1,251 @@
+"""The Data tab: bring data in, and see exactly what will be trained."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import gradio as gr
+
+from tabs.components import views
+from tabs.components.forms import Form
+from tabs.components.jobs import Call, Job
+from tabs.components.page import QUIET, Page, Values, handler, tell
+from tabs.components.pickers import data_choices, model_picker
+from tabs.components.presets import for_objective
+from tabs.data import views as data_views
+from tabs.data.sources import IN_TURN, NewSource, Reading, instead
+from workbench.config.data import DataConfig
+from workbench.data.inspection.report import Report
+from workbench.data.sources import library
+from workbench.errors import Failure, InputError
+from workbench.paths import ASSETS
+from workbench.subprocesses import Subprocess
+
+_SAMPLE = "pirate-chat"
+_START = "Choose a sample or bring your own data: conversations, questions and answers, agent logs, images or text."
+_MAP_THEM = "Say what each column holds under “Columns”."
+_OBJECTIVES = {"preference": "dpo", "prompt": "grpo"}
+_OPEN_ROW = """element.addEventListener('click', event => {
+    const link = event.target.closest('[data-row]');
+    if (!link) return;
+    trigger('click', {row: Number(link.dataset.row), page: Number(link.dataset.page ?? 0)});
+    document.getElementById('row-picker').scrollIntoView({block: 'nearest', behavior: 'smooth'});
+});"""
+
+
+def build(page: Page) -> None:
+    tab = _DataTab(page)
+    with gr.Row():
+        with gr.Column(scale=2, min_width=320):
+            tab.lay_out_choices()
+        with gr.Column(scale=3, min_width=320):
+            tab.lay_out_results()
+    tab.wire()
+
+
+def _edits(field: Any) -> tuple[Any, ...]:
+    """Text counts once it is typed to its end. A list of several choices raises no `input` for a typed one."""
+    if isinstance(field, gr.Textbox):
+        return field.blur, field.submit
+    return (field.change if getattr(field, "multiselect", False) else field.input,)
+
+
+class _DataTab:
+    def __init__(self, page: Page) -> None:
+        self.page, self.form = page, Form(DataConfig)
+        self.asked = gr.State({})  # the settings that the results are for
+        self.kind = gr.State(None)
+        self.viewer = Subprocess()  # rows stay quick to look at while another worker goes through the whole set
+
+    def lay_out_choices(self) -> None:
+        form = self.form
+        form.fields["model"] = model_picker()
+        info = "A sample or an imported set. Choose several to mix them."
+        form.fields["data"] = gr.Dropdown(
+            data_choices(), label="Data", info=info, multiselect=True, allow_custom_value=True, interactive=True
+        )
+        self.new_source = NewSource(self.page)
+        self.reading = Reading(form)
+        with gr.Accordion("What is trained", open=False):
+            form.add("replies", "reasoning", "max_length", "image_size", "chat_template", "tool_format")
+            form.add("rope_scaling", "rope_factor")
+        with gr.Accordion("Cleaning, mixing and validation", open=False):
+            form.add("dedupe", "redact", "skip_bad_rows", "data_weights", "val_fraction", "val_data", "seed")
+        with gr.Accordion("Reading", open=False):
+            form.add("subset", "split", "encoding", "columns", "fetch_images")
+        with gr.Accordion("Keep or remove a set", open=False):
+            info = "Keeps a copy of the rows as they are read now: mapped, filtered and cleaned."
+            self.name = gr.Textbox(label="Name for the copy", info=info, max_lines=1)
+            with gr.Row():
+                self.keep = gr.Button("Keep a copy", size="md")
+                self.remove = gr.Button("Remove the chosen set", size="md", variant="stop")
+            self.keeping = Job()
+
+    def lay_out_results(self) -> None:
+        with gr.Column() as self.empty:
+            gr.HTML(views.heading("See what will be trained") + views.empty(_START))
+            self.sample = gr.Button("Start with a sample", variant="primary")
+        self.job = Job(elem_id="data-status")
+        self.summary = gr.HTML(elem_id="data-summary")
+        with gr.Row(visible=False) as self.actions:
+            self.skip, self.dedupe, self.redact = (gr.Button(visible=False, size="md", min_width=210) for _ in range(3))
+            self.again = gr.Button("Read again", size="md")
+            self.train = gr.Button("Next: train on this", variant="primary", size="md")
+        with gr.Row(visible=False, elem_id="row-picker", equal_height=True) as self.picker:
+            self.previous = gr.Button("Previous row", size="md", min_width=90)
+            self.number = gr.Number(0, label="Row", precision=0, container=False, min_width=70)
+            self.next = gr.Button("Next row", size="md", min_width=90)
+        style = (ASSETS / "page" / "data.css").read_text(encoding="utf-8")
+        self.row, self.charts, self.findings = (
+            gr.HTML(css_template=style, js_on_load=_OPEN_ROW, elem_id=f"data-{name}")
+            for name in ("row", "charts", "findings")
+        )
+
+    def wire(self) -> None:
+        page, form = self.page, self.form
+        fields = [page.settings, self.asked, self.job.workers]
+        changed = [page.settings, self.asked, *form.widgets]
+        page.on_open(self.opened, fields, changed)
+        edits = [event for field in form.widgets for event in _edits(field)]
+        gr.on(edits, self.edit, [*fields, *form.widgets], [page.settings, self.asked], **IN_TURN)
+        self.new_source.wire(self.apply, fields, changed)
+        self.reading.wire(self.apply, fields, changed)
+        for button, changes in (
+            (self.sample, instead(_SAMPLE)),
+            (self.skip, {"skip_bad_rows": True}),
+            (self.dedupe, {"dedupe": "near"}),
+            (self.redact, {"redact": True}),
+        ):
+            button.click(functools.partial(self.apply, changes), fields, changed, **IN_TURN)
+
+        look = functools.partial(gr.on, [self.asked.change, self.again.click], trigger_mode="always_last")
+        results = [self.summary, self.charts, self.findings, self.skip, self.dedupe, self.redact, self.train, self.kind]
+        self.job.on(look, self.inspect, [self.asked], [*results, *self.reading.outputs])
+        self.wire_rows(look)
+
+        self.train.click(self.hand_over, [page.settings, self.kind], [page.settings, page.tabs], **QUIET)
+        self.keeping.on(self.keep.click, self.keep_copy, [self.name, *fields], changed)
+        confirm = (
+            "(...values) => { if (!confirm('Remove this imported set for good?')) values[0] = []; return values; }"
+        )
+        self.remove.click(handler(self.remove_set), [form.fields["data"], *fields], changed, js=confirm, **QUIET)
+
+    def wire_rows(self, look: Any) -> None:
+        def first(asked: Values) -> Iterator[dict[Any, Any]]:
+            chosen = bool(asked.get("data"))
+            yield {self.empty: gr.Column(visible=not chosen), self.actions: gr.Row(visible=chosen)}
+            try:
+                yield self.show_row(asked, 0) | {self.picker: gr.Row(visible=True)}
+            except (InputError, Failure):  # the inspection meets the same, and says so
+                yield {self.row: "", self.picker: gr.Row(visible=False)}
+
+        def clicked(asked: Values, event: gr.EventData) -> dict[Any, Any]:
+            return self.show_row(asked, int(event.row), int(event.page))
+
+        def step(by: int, asked: Values, number: int | None) -> dict[Any, Any]:
+            return self.show_row(asked, max((number or 0) + by, 0))
+
+        shown = [self.row, self.number]
+        look(
+            first,
+            [self.asked],
+            [*shown, self.empty, self.actions, self.picker],
+            show_progress="hidden",
+            api_visibility="private",
+        )
+        gr.on([self.row.click, self.charts.click, self.findings.click], handler(clicked), [self.asked], shown, **QUIET)
+        for event, by in ((self.previous.click, -1), (self.number.submit, 0), (self.next.click, 1)):
+            event(handler(functools.partial(step, by)), [self.asked, self.number], shown, **QUIET)
+
+    def ask(self, changes: Values, settings: Values, asked: Values, workers: list[Subprocess]) -> dict[Any, Any]:
+        """If the changes are news, what is still being worked out for the old settings is dropped."""
+        values = self.form.read(self.form.fill(asked | changes))
+        if values != asked:
+            for worker in workers:
+                worker.close()
+        return {self.page.settings: settings | values, self.asked: values}
+
+    def edit(self, event: gr.EventData, settings: Values, asked: Values, workers: list[Subprocess], *shown: Any) -> Any:
+        return self.ask(self.form.edited(event, shown), settings, asked, workers)
+
+    def apply(self, changes: Values, settings: Values, asked: Values, workers: list[Subprocess]) -> dict[Any, Any]:
+        """Changes that the fields must show too. Other fields are left alone, since someone may be typing in one."""
+        filled = zip(self.form.fields.items(), self.form.fill(changes), strict=True)
+        updates: dict[Any, Any] = {field: value for (name, field), value in filled if name in changes}
+        if (data := self.form.fields["data"]) in updates:
+            updates[data] = gr.Dropdown(choices=data_choices(), value=updates[data])
+        return updates | self.ask(changes, settings, asked, workers)
+
+    def opened(self, settings: Values, *rest: Any) -> dict[Any, Any]:
+        usual = {name: setting.default for name, setting in self.form.settings.items()}
+        return self.apply(usual | settings, settings, *rest)
+
+    def config(self, asked: Values) -> DataConfig:
+        """Bad rows are always passed over here, so that all of them can be shown."""
+        if not asked.get("data"):
+            raise InputError("Data", "none is chosen", "Choose a sample, or bring your own.")
+        return self.page.config(DataConfig, asked).replace(skip_bad_rows=True)
+
+    def show_row(self, asked: Values, number: int, page: int = 0) -> dict[Any, Any]:
+        shown = self.viewer.call("workbench.data.inspection.row_view:show", self.config(asked), number)
+        self.reword(shown["problems"])
+        return {self.row: data_views.row(shown, page), self.number: number}
+
+    def inspect(self, call: Call, asked: Values) -> dict[Any, Any]:
+        updates: dict[Any, Any] = dict.fromkeys((self.summary, self.charts, self.findings), "")
+        updates |= {button: gr.Button(visible=False) for button in (self.skip, self.dedupe, self.redact, self.train)}
+        if not asked.get("data"):
+            return updates | self.reading.offer([], [], (), False)
+        try:
+            config = self.config(asked)
+            columns, logs = call("workbench.data.inspection.report:choices", config)
+            updates |= self.reading.offer(columns, logs, config.columns, unclear=True)  # in case the rest fails
+            report = call("workbench.data.inspection.report:inspect", config)
+        except (InputError, Failure) as error:
+            return updates | {self.job.status: views.note(self.form.in_own_words(error), "error")}
+        self.reword(report["problems"])
+        unclear = any("columns" in kind for kind in report["problem_counts"])
+        return updates | self.reading.offer(columns, logs, config.columns, unclear) | self.results(report, asked)
+
+    def reword(self, problems: list[Values]) -> None:
+        """Their advice names flags, and here there are fields."""
+        for problem in problems:
+            fix = Failure(problem["fix"])
+            problem["fix"] = _MAP_THEM if "--columns" in problem["fix"] else self.form.in_own_words(fix)
+
+    def results(self, report: Report, asked: Values) -> dict[Any, Any]:
+        bad = 0 if asked["skip_bad_rows"] else report["bad_rows"]
+        repeats = report["duplicates"]["near"] + report["duplicates"]["exact"] * (asked["dedupe"] == "off")
+        secrets = sum(report["secrets"]["counts"].values())
+        blocked = views.note(f"Bad rows: {bad:,}. Repair or skip them to train; see the findings.", "error") * bool(bad)
+        return {
+            self.summary: data_views.summary(report) + blocked * bool(report["train_examples"]),
+            self.charts: data_views.charts(report),
+            self.findings: data_views.findings(report),
+            self.kind: report["kind"],
+            self.skip: gr.Button(f"Skip bad rows ({bad:,})", visible=bool(bad and report["train_examples"])),
+            self.dedupe: gr.Button(
+                f"Remove duplicates ({repeats:,})", visible=bool(repeats) and asked["dedupe"] != "near"
+            ),
+            self.redact: gr.Button(f"Redact secrets ({secrets:,})", visible=bool(secrets) and not asked["redact"]),
+            self.train: gr.Button(visible=True, interactive=bool(report["train_examples"]) and not bad),
+        }
+
+    def hand_over(self, settings: Values, kind: str | None) -> tuple[Values, gr.Tabs]:
+        objective = _OBJECTIVES.get(kind or "") or ("grpo" if settings.get("objective") == "grpo" else "sft")
+        return for_objective(settings, objective), self.page.go_to("Train")
+
+    def keep_copy(self, call: Call, name: str | None, settings: Values, asked: Values, *rest: Any) -> dict[Any, Any]:
+        config = self.config(asked).replace(skip_bad_rows=asked["skip_bad_rows"])
+        kept, _ = call("workbench.data.quality.cleaning:keep", config, (name or "").strip())
+        done = {self.keeping.status: views.note(f"Kept as {kept}.", "good")}
+        return self.apply(instead(kept), settings, asked, *rest) | done
+
+    def remove_set(self, chosen: list[str], *values: Any) -> Any:
+        if not chosen:
+            return gr.skip()
+        if len(chosen) > 1 or not self.page.access.paths:
+            raise InputError("Data", "only the app's owner can remove a set, and one at a time", "Choose just one.")
+        library.remove(chosen[0])
+        tell(f"Removed {chosen[0]}.")
+        return self.apply({"data": []}, *values)

@@ -1,0 +1,38 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from workbench.inference.host import Host
+from workbench.subprocesses import SubprocessStopped
+
+
+def test_conversations_take_turns_and_stop_only_their_own_call():
+    host, served, waiting = Host(), [], {name: threading.Event() for name in ("second", "third", "leaver")}
+
+    def use(name):
+        def on_wait(ahead):
+            waiting[name].set()
+            if name == "leaver":
+                raise SubprocessStopped
+
+        with host.worker(name, on_wait) as worker:
+            served.append((name, worker.call("os:getpid")))
+
+    with ThreadPoolExecutor(3) as threads:
+        with host.worker("first", lambda ahead: None) as worker:
+            child, uses = worker.call("os:getpid"), {}
+            for name, is_waiting in waiting.items():
+                uses[name] = threads.submit(use, name)
+                assert is_waiting.wait(60)
+            with pytest.raises(SubprocessStopped):
+                uses["leaver"].result()
+            host.cancel("second")
+            assert worker.call("os:getpid") == child and not served
+        uses["third"].result()
+    assert served == [("second", child), ("third", child)]
+
+    with host.worker("first", lambda ahead: None) as worker:
+        host.cancel("first")
+        assert worker.call("os:getpid") != child
+    host.unload()

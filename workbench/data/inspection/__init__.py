@@ -1,0 +1,1 @@
+"""What `data inspect`, `data show` and the Data tab tell about a dataset."""

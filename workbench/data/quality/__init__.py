@@ -1,0 +1,1 @@
+"""Duplicates and secrets: finding them, and leaving them out."""

@@ -1,0 +1,201 @@
+"""From canonical rows to the sequences of their examples."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from workbench.config.data import DataConfig, DataKind
+from workbench.data.examples import TokenSequence
+from workbench.data.images.parts import messages_of
+from workbench.data.records import BadRow
+from workbench.data.render import Marked, Message, Refusal, Renderer
+from workbench.data.render.adapt import separate_reasoning
+from workbench.data.render.layout import is_trained
+from workbench.data.rows import Problem, Row
+from workbench.data.schemas.images import PLACEHOLDER
+from workbench.data.tokenization.windows import Windows, documents, last_reply_only
+
+_LONGER = "Raise --max-length."
+_OTHER_TEMPLATE = "Change the row, or try --tool-format tags or another --chat-template."
+_ROWS = {"supervised": "a conversation or a text", "preference": "a preference pair", "prompt": "a prompt alone"}
+_OBJECTIVES = {"supervised": "sft", "preference": "dpo", "prompt": "grpo"}
+
+
+@dataclass
+class Tokenized:
+    row: Row  # as it is trained
+    examples: list[list[TokenSequence]] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+
+    def note(self, kind: str, what: str, fix: str, bad: bool = False) -> None:
+        self.problems.append(Problem(kind, self.row.where, what, fix, bad))
+
+
+def kind_of(content: dict[str, Any]) -> DataKind:
+    return "preference" if "chosen" in content else "prompt" if "prompt" in content else "supervised"
+
+
+@dataclass(frozen=True)
+class RowTokenizer:
+    renderer: Renderer
+    config: DataConfig
+    kind: DataKind
+    limit: int
+
+    def tokenize(self, rows: Sequence[Row]) -> list[Tokenized]:
+        """Many rows at once, so that the tokenizer can use every core."""
+        results = [Tokenized(row) for row in rows]
+        texts: list[list[Marked]] = []
+        for result in results:
+            try:
+                texts.append(self._lay_out(result))
+            except (Refusal, BadRow) as error:
+                texts.append([])
+                _refuse(result, error)
+        encoded = iter(self.renderer.encoder.encode([text for own in texts for text in own]))
+        for result, own in zip(results, texts, strict=True):
+            try:
+                if own:
+                    self._fit(result, [next(encoded) for _ in own])
+            except (Refusal, BadRow) as error:
+                _refuse(result, error)
+        return results
+
+    def _lay_out(self, result: Tokenized) -> list[Marked]:
+        """The row's texts; or none, if it is dealt with here."""
+        content = dict(self._as_trained(result.row.content))
+        result.row = replace(result.row, content=content)
+        tools = content.get("tools")
+        asked = (message["content"] for message in messages_of(content) if message["role"] == "user")
+        if self.renderer.sees and any(PLACEHOLDER in text for text in asked):
+            result.note("placeholder as text", f"it has {PLACEHOLDER} but no image for it", 'List one in "images".')
+        if self.kind == "prompt":
+            return [self.renderer.lay_out_prompt(content["prompt"], tools)]
+        if self.kind == "preference":
+            return [self._lay_out_answer(result, side) for side in ("chosen", "rejected")]
+        if "messages" not in content:
+            result.examples = [[piece] for piece in documents(self.renderer, content["text"], self.limit)]
+            if not result.examples:
+                result.note("nothing to train", "the text is empty; the row is left out", "Remove the row.")
+            return []
+        messages = content["messages"]
+        if messages and is_trained(messages[0]):
+            result.note("reply without a prompt", "it opens with a reply, which is not trained", "Put a message first.")
+            messages = content["messages"] = [messages[0] | {"weight": 0}, *messages[1:]]
+        if not any(map(is_trained, messages)):
+            result.note("nothing to train", "it has no reply to train; the row is left out", "Add a reply.")
+            return []
+        # A long log would cost a rendering of the whole for each reply, only to show that it doesn't fit.
+        if _has_turns(messages) and len(repr(messages)) > 16 * self.limit:
+            self._cut_into_windows(result)
+            return []
+        texts, changes = self.renderer.lay_out(messages, tools)
+        _note_changes(result, changes)
+        return texts
+
+    def _as_trained(self, content: dict[str, Any]) -> dict[str, Any]:
+        if self.config.reasoning == "drop":
+            lists = [key for key in ("messages", "prompt", "chosen", "rejected") if key in content]
+            content = content | {key: [_without_reasoning(message) for message in content[key]] for key in lists}
+        if self.kind == "prompt" and ("messages" in content or "chosen" in content):
+            return _as_prompt(content)
+        if (found := kind_of(content)) != self.kind or (self.kind == "prompt" and "prompt" not in content):
+            what = f"it is {_ROWS[found]}, where {_ROWS[self.kind]} is needed"
+            raise BadRow("another kind of row", what, f"Train such rows with --objective {_OBJECTIVES[found]}.")
+        if self.config.replies == "last" and "messages" in content:
+            return content | {"messages": last_reply_only(content["messages"])}
+        return content
+
+    def _lay_out_answer(self, result: Tokenized, side: str) -> Marked:
+        content = result.row.content
+        replies = [message for message in content[side] if is_trained(message)]
+        if not any(str(reply.get("content") or "").strip() or reply.get("tool_calls") for reply in replies):
+            raise BadRow("empty answer", f"its {side} answer is empty", "Write the answer, or remove the pair.")
+        prompt = [message | {"weight": 0} if is_trained(message) else message for message in content["prompt"]]
+        texts, changes = self.renderer.lay_out(prompt + content[side], content.get("tools"))
+        if len(texts) > 1:
+            raise Refusal("it rewrites earlier turns, so an answer of several replies is not one sequence")
+        if side == "chosen":
+            _note_changes(result, changes)
+        return texts[0]
+
+    def _fit(self, result: Tokenized, sequences: list[TokenSequence]) -> None:
+        sequences = list(map(self.renderer.images.fill, sequences, self._conversations(result.row.content)))
+        if self.kind == "preference" and _same(*sequences):
+            raise BadRow("equal answers", "its chosen and rejected answers are the same", "Remove the pair.")
+        if max(map(len, sequences)) <= self.limit:
+            result.examples.append(sequences)
+        elif self.kind == "supervised" and _has_turns(result.row.content["messages"]):
+            self._cut_into_windows(result)
+        else:
+            self._truncate(result, sequences)
+
+    def _conversations(self, content: dict[str, Any]) -> Iterable[list[Message]]:
+        """The messages that each of a row's sequences in turn was made from."""
+        if self.kind == "preference":
+            return [content["prompt"] + content[side] for side in ("chosen", "rejected")]
+        return itertools.repeat(content["prompt" if self.kind == "prompt" else "messages"])
+
+    def _cut_into_windows(self, result: Tokenized) -> None:
+        windows = Windows(self.renderer, result.row.content["messages"], result.row.content.get("tools"), self.limit)
+        for sequences in windows:
+            self._truncate(result, sequences)
+        _note_changes(result, windows.changes)
+        if windows.cuts.total() > 1:
+            cuts = ", ".join(f"{what}: {count}" for what, count in windows.cuts.items() if count)
+            result.note("cut into windows", f"it is longer than {self.limit} tokens ({cuts})", _LONGER)
+
+    def _truncate(self, result: Tokenized, sequences: list[TokenSequence]) -> None:
+        cut = [one.truncated(self.limit) for one in sequences]
+        if not all(one.trained.any() for one in cut) or (self.kind == "preference" and _same(*cut)):
+            what = f"its prompt leaves no room for a reply within {self.limit} tokens, so it is left out"
+            with_image = any(one.images for one in sequences)
+            result.note(
+                "prompt too long", what, "Lower --image-size, or raise --max-length." if with_image else _LONGER
+            )
+            return
+        result.examples.append(cut)
+        if lost := sum(int(one.trained[len(kept) :].sum()) for one, kept in zip(sequences, cut, strict=True)):
+            result.note("reply cut short", f"a reply loses its last {lost} tokens, and so its end token", _LONGER)
+
+
+def _has_turns(messages: list[Message]) -> bool:
+    """A lone question is never shortened: its answer would be trained on a question that was not asked."""
+    return sum(message["role"] in ("assistant", "tool") for message in messages) > 1
+
+
+def _same(first: TokenSequence, second: TokenSequence) -> bool:
+    return first.identities.tobytes() == second.identities.tobytes()
+
+
+def _without_reasoning(message: Message) -> Message:
+    if message["role"] != "assistant":
+        return message
+    return {key: value for key, value in separate_reasoning(message).items() if key != "reasoning_content"}
+
+
+def _as_prompt(content: dict[str, Any]) -> dict[str, Any]:
+    """The last reply becomes the column `answer`: its text, or the whole message if it calls tools."""
+    messages = content["messages"] if "messages" in content else content["prompt"] + content["chosen"]
+    columns = {key: value for key, value in content.items() if key != "messages"}
+    replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    if not replies or messages[-1]["role"] == "user":
+        return columns | {"prompt": messages}
+    reply = messages[replies[-1]]
+    answer = [reply] if reply.get("tool_calls") else reply["content"]
+    return {"answer": answer} | columns | {"prompt": messages[: replies[-1]]}
+
+
+def _note_changes(result: Tokenized, changes: set[str]) -> None:
+    noted = {problem.what for problem in result.problems}
+    for change in sorted(changes - noted):
+        result.note("changed for the template", change, _OTHER_TEMPLATE)
+
+
+def _refuse(result: Tokenized, error: Refusal | BadRow) -> None:
+    result.examples, result.problems = [], []
+    if isinstance(error, Refusal):
+        result.note("refused by the template", f"the chat template refuses it: {error}", _OTHER_TEMPLATE, bad=True)
+    else:
+        result.problems.append(error.at(result.row.where))

@@ -1,0 +1,1 @@
+"""The fast path: packed prefix trees through the layers, with a backward pass of our own."""

@@ -1,0 +1,78 @@
+"""A token-wise part of a layer, as a forward and a backward function that can be compiled.
+
+Compiling a whole step would trace it again for every new tree. A stage sees only a chunk's rows, padded to one of a few
+sizes, and gets its weights as arguments, so that all layers of a kind share one trace for each size.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import mlx.core as mx
+
+from workbench.engines.mlx.fast.tape import Tape
+from workbench.engines.mlx.model.parameters import Parameter, differentiate, swapped
+from workbench.engines.mlx.optimizer import Optimizer
+
+Arrays = list[mx.array]
+
+
+class Call(NamedTuple):
+    inputs: Arrays
+    constants: Arrays  # passed after the inputs, and given no gradient
+    dropout_key: mx.array | None
+
+
+class Stage:
+    def __init__(
+        self, function: Callable[..., Arrays], parameters: Sequence[Parameter], optimizer: Optimizer, tape: Tape
+    ) -> None:
+        self._function, self._parameters, self._optimizer, self._tape = function, parameters, optimizer, tape
+        self.trained = [parameter for parameter in parameters if parameter.name in optimizer.parameters]
+        self._forward, self._backward = self._pure_forward, self._pure_backward
+
+    def compile(self, compiled: dict[Hashable, "Stage"]) -> None:
+        """Take the traces of the first stage in `compiled` whose weights have the same names within their layer."""
+        trained = {parameter.name for parameter in self.trained}
+        signature = tuple((one.name.split(".", 3)[3], one.name in trained, one.get().shape) for one in self._parameters)
+        first = compiled.setdefault(signature, self)
+        if first is self:
+            self._forward, self._backward = mx.compile(self._pure_forward), mx.compile(self._pure_backward)
+        else:
+            self._forward, self._backward = first._forward, first._backward
+
+    def forward(self, call: Call, record: bool) -> tuple[Arrays, Arrays]:
+        """The outputs, and if `record`, the products that `backward` would otherwise compute again."""
+        return self._forward(self._weights(), *call, record)
+
+    def backward(self, call: Call, recorded: Arrays, cotangents: Arrays) -> tuple[Arrays, Arrays]:
+        """Adds to the weights' gradients. Returns those of the inputs, and the new sums, to be evaluated."""
+        names = [parameter.name for parameter in self.trained]
+        sums = [self._optimizer.get("gradients", name) for name in names]
+        of_inputs, sums = self._backward(self._weights(), *call, recorded, cotangents, sums)
+        self._optimizer.write("gradients", dict(zip(names, sums, strict=True)))
+        return of_inputs, sums
+
+    def _weights(self) -> Arrays:
+        return [parameter.get() for parameter in self._parameters]
+
+    def _pure_forward(
+        self, weights: Arrays, inputs: Arrays, constants: Arrays, key: mx.array | None, record: bool
+    ) -> tuple[Arrays, Arrays]:
+        with swapped(self._parameters, weights), self._tape.recording(key) as recorded:
+            return self._function(*inputs, *constants), recorded if record else []
+
+    def _pure_backward(
+        self,
+        weights: Arrays,
+        inputs: Arrays,
+        constants: Arrays,
+        key: mx.array | None,
+        recorded: Arrays,
+        cotangents: Arrays,
+        sums: Arrays,
+    ) -> tuple[Arrays, Arrays]:
+        with swapped(self._parameters, weights), self._tape.replaying(key, recorded):
+            _, of_inputs, of_weights = differentiate(
+                lambda *inputs: self._function(*inputs, *constants), inputs, self.trained, cotangents
+            )
+        return of_inputs, [total + new for total, new in zip(sums, of_weights, strict=True)]

@@ -1,0 +1,1 @@
+"""Loading mlx-lm's model, quantizing it and attaching the adapter."""

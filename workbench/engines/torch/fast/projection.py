@@ -1,0 +1,129 @@
+"""Linear layers that read the same input, with their LoRA, as one product and with a backward pass of our own."""
+
+import functools
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from workbench.engines.torch.fast import kernels
+from workbench.engines.torch.model.loading import matrix_shape
+from workbench.engines.torch.model.lora import Adapters
+from workbench.engines.torch.model.quantized import QuantizedLinear
+
+
+class Projection:
+    """The layers' outputs side by side. With an `activation`, the input is a gated MLP's gates and ups, and their
+    product is made again for the backward pass rather than kept."""
+
+    def __init__(self, layers: Sequence[nn.Module], adapters: Adapters | None, activation: str | None = None) -> None:
+        self.layers, self.activation = layers, activation
+        self.sizes = [matrix_shape(layer)[0] for layer in layers]
+        self._columns = [slice(*span) for span in pairwise(accumulate(self.sizes, initial=0))]
+        self._adapters = adapters
+        self._own = [adapters.by_layer[layer] for layer in layers if layer in adapters.by_layer] if adapters else []
+        quantized = {isinstance(layer, QuantizedLinear) for layer in layers}
+        self.fused = (
+            adapters is not None  # else the layers themselves may be trained
+            and len(quantized) == 1
+            and len(self._own) in (0, len(layers))
+            and not any(own.magnitude is not None or adapters.dropout for own in self._own)
+        )
+        self._weight = self._bias = None
+        if self.fused and quantized == {False}:
+            self._weight = torch.cat([layer.weight for layer in layers]) if layers[1:] else layers[0].weight.data
+            for layer, part in zip(layers, self._weight.split(self.sizes), strict=True):
+                layer.weight.data = part
+        if self.fused and layers[0].bias is not None:
+            self._bias = torch.cat([layer.bias for layer in layers])
+
+    def __call__(self, x: Tensor, unread: bool = False) -> Tensor:
+        """An `unread` output is wanted only for its backward pass, so its values may be left out."""
+        if self.fused:
+            return _Project.apply(x, self, unread) if x.requires_grad else self.forward(x)[0]
+        if self.activation:
+            gates, ups = x.chunk(2, dim=-1)
+            x = kernels.ACTIVATIONS[self.activation][0](gates) * ups
+        return torch.cat([layer(x) for layer in self.layers], dim=-1) if self.layers[1:] else self.layers[0](x)
+
+    def forward(self, x: Tensor, unread: bool = False) -> tuple[Tensor, Tensor | None]:
+        """The output, and the input as A has narrowed it."""
+        if self.activation:
+            x = kernels.gate(x, self.activation)
+        adapters, shape = self._adapters, (len(x), sum(self.sizes))
+        narrow = torch.mm(x, self._a.T) if self._own and adapters and adapters.enabled else None
+        if unread:
+            return x.new_zeros(()).expand(shape), narrow
+        # The bias and LoRA go first: the large product then adds to them for free, and rounds as it does without LoRA.
+        if self._bias is None:
+            out = x.new_zeros(shape) if narrow is None else x.new_empty(shape)
+        else:
+            out = self._bias.repeat(len(x), 1)
+        if narrow is not None and adapters:
+            for columns, ranks, b in self._parts:
+                out[:, columns].addmm_(narrow[:, ranks], b.T, beta=int(self._bias is not None), alpha=adapters.scale)
+        return kernels.multiply(x, self._matrix(), onto=out), narrow
+
+    def backward(self, x: Tensor, narrow: Tensor | None, gradient: Tensor) -> Tensor:
+        """The input's gradient. Those of A and B are added in place."""
+        if narrow is None or self._adapters is None:
+            result = gradient @ self._matrix()
+        else:
+            scale, through_b = self._adapters.scale, torch.empty_like(narrow)
+            for (columns, ranks, b), own in zip(self._parts, self._own, strict=True):
+                part = gradient[:, columns]
+                through_b[:, ranks].addmm_(part, b, beta=0, alpha=scale)
+                if part.is_cpu:  # where a wide product takes half the time of a tall one
+                    own.b.grad.add_((narrow[:, ranks].T @ part).T, alpha=scale)
+                else:
+                    own.b.grad.addmm_(part.T, narrow[:, ranks], alpha=scale)
+            result = torch.mm(through_b, self._a).addmm_(gradient, self._matrix())
+        if self.activation:
+            x, result = kernels.gate_backward(x, result, self.activation)
+        if narrow is not None:
+            self._a_gradient.addmm_(through_b.T, x)
+        return result
+
+    @functools.cached_property
+    def _parts(self) -> list[tuple[slice, slice, Tensor]]:
+        """Each layer's columns of the output and of the narrowed input, and its B."""
+        rank = len(self._own[0].a)
+        return [
+            (columns, slice(index * rank, (index + 1) * rank), own.b.detach())
+            for index, (columns, own) in enumerate(zip(self._columns, self._own, strict=True))
+        ]
+
+    @functools.cached_property
+    def _a(self) -> Tensor:
+        assert self._adapters
+        return self._adapters.parameters.joined([own.a for own in self._own])
+
+    @functools.cached_property
+    def _a_gradient(self) -> Tensor:
+        assert self._adapters
+        return self._adapters.parameters.joined([own.a for own in self._own], gradients=True)
+
+    def _matrix(self) -> Tensor:
+        if self._weight is not None:
+            return self._weight
+        first = self.layers[0]
+        joined = torch.empty(sum(self.sizes), first.shape[1], dtype=first.dtype, device=first.codes.device)
+        for layer, rows in zip(self.layers, self._columns, strict=True):
+            layer.dequantize(joined[rows])
+        return joined
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, projection: Projection, unread: bool) -> Tensor:
+        out, narrow = projection.forward(x, unread)
+        context.projection = projection
+        context.save_for_backward(x, narrow)
+        return out
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        x, narrow = context.saved_tensors
+        return context.projection.backward(x, narrow, gradient), None, None

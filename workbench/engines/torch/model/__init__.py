@@ -1,0 +1,1 @@
+"""Loading transformers' model, quantizing it and attaching the adapter."""

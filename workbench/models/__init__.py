@@ -1,0 +1,174 @@
+"""Finding a model's files, and reading its config, without a framework."""
+
+import os
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from workbench.config.model import ModelConfig
+from workbench.errors import InputError
+from workbench.progress import OnProgress, Progress, ignore
+from workbench.storage import read_json_object
+
+DEFAULT_LENGTH = 8192
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]  # `model_code` guards the last
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def model_folder(model: str, weights: bool = True, on_progress: OnProgress = ignore) -> Path:
+    """The model's folder, downloaded if need be. Without `weights`, only its config and tokenizer are needed."""
+    if not model.strip():
+        raise InputError("--model", "no model was given", "Give a Hub id or a folder.")
+    folder = Path(model).expanduser()
+    if not folder.is_dir():
+        if folder.exists() or not _HUB_ID.fullmatch(model):
+            raise InputError(model, "is neither a model's folder nor a Hub id", "Check the path, or give owner/name.")
+        patterns = [*_SMALL_FILES, "model*.safetensors"] if weights else _SMALL_FILES
+        folder = _cached(model, weights) or _download(model, patterns, on_progress)
+    if not (folder / "config.json").is_file():
+        if (folder / "adapter_config.json").is_file():
+            raise InputError(model, "is an adapter", "Give its base model, and the adapter as --start-from.")
+        raise InputError(model, "has no config.json", "Give a model in transformers' or mlx-lm's format.")
+    if weights and not _has_weights(folder):
+        raise InputError(
+            model, "lacks safetensors weights, and pickled ones are never loaded", "Choose a model that has them."
+        )
+    _refuse_detours(model, folder)
+    return folder
+
+
+def hub_adapter(name: str) -> Path | None:
+    """The folder of an adapter on the Hub, downloaded if need be. None for anything else."""
+    if not _HUB_ID.fullmatch(name) or os.path.lexists(name) or _cached(name, weights=False):
+        return None
+    folder = _download(name, [*_SMALL_FILES, "adapter*.safetensors"], ignore)
+    if not (folder / "adapter_config.json").is_file():
+        return None
+    for path in filter(Path.is_file, (folder / "adapter_config.json", folder / "tuning.json")):
+        for base in map(read_json_object(path).get, ("base_model_name_or_path", "model")):
+            if isinstance(base, str) and os.path.lexists(os.path.expanduser(base)):  # noqa: PTH111  (never raises)
+                fix = f"If you mean that, fetch it with `hf download {name} --local-dir FOLDER`, and give the folder."
+                raise InputError(name, "is on the Hub, but names a base model on this machine", fix)
+    return folder
+
+
+def model_config(model: str) -> dict[str, Any]:
+    return read_json_object(model_folder(model, weights=False) / "config.json")
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The language model's part of a config."""
+    return config.get("text_config") or config
+
+
+def context_length(config: dict[str, Any]) -> int | None:
+    """The most tokens the model was made for, where its config says."""
+    text = text_config(config)
+    names = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
+    return next((text[name] for name in names if text.get(name)), None)
+
+
+def length_limit(config: ModelConfig) -> int:
+    """`max_length` as resolved. A length that the model's positions don't reach is refused."""
+    own = context_length(model_config(config.model))
+    if own is None:
+        return config.max_length or DEFAULT_LENGTH
+    reach = int(own * config.rope_factor) if config.rope_scaling and config.rope_factor else own
+    if config.max_length is None:
+        return min(reach, DEFAULT_LENGTH)
+    if config.max_length > reach and not (config.rope_scaling and config.rope_factor is None):
+        fix = "Raise --rope-factor" if config.rope_scaling else "Add --rope-scaling yarn"
+        what = f"{config.max_length} is past the model's limit of {reach} tokens"
+        raise InputError("--max-length", what, f"{fix}, or give {reach} or less.")
+    return config.max_length
+
+
+def _has_weights(folder: Path) -> bool:
+    index = folder / "model.safetensors.index.json"
+    if index.is_file() and not (folder / "model.safetensors").is_file():
+        shards = map(str, read_json_object(index).get("weight_map", {}).values())
+        return all(shard.endswith(".safetensors") and (folder / shard).is_file() for shard in shards)
+    return any(folder.glob("model*.safetensors"))
+
+
+def _refuse_detours(model: str, folder: Path) -> None:
+    """Ways in which a model's files lead transformers to a pickle or to code, whatever it is told."""
+    if (folder / "adapter_model.bin").exists():
+        raise InputError(model, "holds a pickled adapter, which is never loaded", "Remove adapter_model.bin.")
+    sections = [read_json_object(folder / "config.json")]
+    for section in sections:
+        sections += [value for value in section.values() if isinstance(value, dict)]
+        for key, value in section.items():
+            if key == "transformers_weights" and value and not str(value).endswith(".safetensors"):
+                what = f"its config names the weights {value}, which may be pickled"
+            elif "_implementation" in key and "/" in str(value):
+                what = f"its config asks for code from the Hub ({value})"
+            else:
+                continue
+            raise InputError(model, what, f"Remove {key} from its config.json, or choose another model.")
+
+
+def _cached(model: str, weights: bool) -> Path | None:
+    """A downloaded model is used as it is, so that it needs no network and can't change under a run."""
+    from huggingface_hub import try_to_load_from_cache
+
+    with _hub_errors(model):
+        found = try_to_load_from_cache(model, "config.json")
+    if not isinstance(found, str):
+        return None
+    folder = Path(found).parent
+    has_tokenizer = any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+    complete = has_tokenizer and not any((folder.parents[1] / "blobs").glob("*.incomplete"))
+    return folder if complete and (not weights or _has_weights(folder)) else None
+
+
+def _download(model: str, patterns: list[str], on_progress: OnProgress) -> Path:
+    from huggingface_hub import snapshot_download
+    from tqdm import tqdm
+
+    lock = threading.Lock()
+
+    class Reporter(tqdm):
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            kwargs.pop("name", None)
+            super().__init__(*args, **{**kwargs, "disable": False})
+
+        def display(self, *args: Any, **kwargs: Any) -> None:
+            if self.unit == "B" and self.total:
+                with lock:
+                    on_progress(Progress(f"Downloading {model}", self.n, self.total))
+
+        def close(self) -> None:
+            self.disable = True
+
+    with _hub_errors(model):
+        return Path(str(snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=Reporter)))
+
+
+@contextmanager
+def _hub_errors(model: str) -> Iterator[None]:
+    import httpx2
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except Exception as error:
+        # The client wraps a refusal in "not found in the cache".
+        cause = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
+        status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+        if isinstance(cause, errors.GatedRepoError):
+            what, fix = "is gated", f"Accept its terms at https://huggingface.co/{model}, then run `hf auth login`."
+        elif isinstance(cause, errors.HFValidationError) or status in (401, 403, 404):
+            what = "is not a folder here, and the Hub offers no model of that name"
+            fix = "Check the spelling; for a private model, run `hf auth login`."
+        elif status or isinstance(cause, errors.LocalEntryNotFoundError | ConnectionError | httpx2.TransportError):
+            what = "is not downloaded, and the Hub can't be reached"
+            fix = "Check the network and HF_HUB_OFFLINE, or give a model's folder."
+        elif isinstance(cause, OSError):
+            what, fix = f"can't be downloaded ({cause})", "Free some disk space, or point HF_HOME at another folder."
+        else:
+            raise
+        raise InputError(model, what, fix) from None

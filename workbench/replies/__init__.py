@@ -1,0 +1,1 @@
+"""What a model wrote: decoded, parsed into a message, and checked against an answer."""

@@ -1,0 +1,1 @@
+"""What happens while a run trains, in this process or on several ranks."""

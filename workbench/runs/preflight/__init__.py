@@ -1,0 +1,1 @@
+"""Checks before a run starts: will it fit, and how long will it take?"""

@@ -1,0 +1,147 @@
+"""Will a run fit, and if not, what would? Reckoned from the model's config, without its weights."""
+
+import bisect
+import dataclasses
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from workbench import units
+from workbench.config.settings import flag
+from workbench.config.train import TrainConfig
+from workbench.engines.memory import Estimate, estimate, memory_limit
+from workbench.errors import InputError
+from workbench.machine import GIB, choose_dtype, choose_engine, this_machine
+from workbench.models import length_limit, model_folder
+from workbench.runs.preflight.lengths import guess_lengths
+from workbench.runs.store.folder import runs_folder
+
+_LENGTH_STEP = 128
+# Left to the planner, these change no result.
+_PLANNED = {"recompute": "auto", "pack_tokens": None, "block_size": None, "chunk_size": None, "loss_chunk": None}
+
+
+@dataclass(frozen=True)
+class Remedy:
+    label: str
+    changes: dict[str, Any]  # settings
+    memory: int
+
+    def __str__(self) -> str:
+        flags = (f"{flag(name)} {value}" if value else f"no {flag(name)}" for name, value in self.changes.items())
+        return f"{self.label} ({', '.join(flags)}): about {units.size(self.memory)}"
+
+
+@dataclass(frozen=True)
+class Advice:
+    memory: int
+    limit: int
+    longest: int
+    trainable_parameters: int
+    disk_needed: int
+    disk_free: int
+    remedies: tuple[Remedy, ...]  # each would fit, the mildest first
+
+    @property
+    def fits(self) -> bool:
+        return self.memory <= self.limit and self.disk_needed <= self.disk_free
+
+    def __str__(self) -> str:
+        text = (
+            f"{'Fits' if self.fits else 'Does not fit'}: about {units.size(self.memory)} of {units.size(self.limit)} "
+            f"of memory for sequences of up to about {self.longest:,} tokens, and {units.size(self.disk_needed)} of "
+            f"{units.size(self.disk_free)} free on disk. It trains {self.trainable_parameters:,} parameters."
+        )
+        return text + " Choose a smaller model." * (self.memory > self.limit and not self.remedies)
+
+
+def advise(config: TrainConfig, longest: int | None = None, step_tokens: int | None = None) -> Advice:
+    """Needs no weights. Without the `longest` sequence's tokens, it guesses them from the start of the data."""
+    if longest is None:
+        longest, mean = guess_lengths(config, length_limit(config))
+        step_tokens = longest + round((_sequences_in_a_step(config) - 1) * mean)
+    guess = _estimate(config, longest, step_tokens)
+    needed, free = _disk(config, runs_folder(), guess.trainable_parameters)
+    remedies = tuple(remedies_within(config, longest, guess.limit)) if guess.bytes > guess.limit else ()
+    return Advice(guess.bytes, guess.limit, longest, guess.trainable_parameters, needed, free, remedies)
+
+
+def check_disk(config: TrainConfig, folder: Path) -> None:
+    """Refuse a run whose checkpoints would fill the disk."""
+    needed, free = _disk(config, folder, _estimate(config, length_limit(config)).trainable_parameters)
+    needed -= folder_size(folder)
+    if needed > free:
+        what = f"the run needs about {units.size(needed)} more, and the disk has {units.size(free)} free"
+        raise InputError(folder, what, "Free some space, lower --keep-last, or train on another disk with --out.")
+
+
+def folder_size(folder: Path) -> int:
+    total = 0
+    for path in folder.rglob("*"):
+        try:
+            total += path.lstat().st_size
+        except FileNotFoundError:  # a checkpoint that was pruned just now
+            continue
+    return total
+
+
+def _estimate(config: TrainConfig, longest: int, step_tokens: int | None = None) -> Estimate:
+    """For all of the run's workers that share one memory."""
+    engine = choose_engine(config.engine)
+    sharing = 1 if this_machine().device == "cuda" and not this_machine().on_cpu(engine) else config.workers
+    limit = memory_limit(config.replace(engine=engine))
+    tokens = (step_tokens or _sequences_in_a_step(config) * longest) // config.workers
+    one = estimate(config.replace(memory_limit=limit / sharing / GIB), longest, tokens)
+    needed = one.bytes
+    if config.method == "full" and config.objective == "grpo" and config.beta:  # the KL term's copy of the model
+        needed += one.trainable_parameters * (2 if one.plan.config.dtype == "bfloat16" else 4)
+    return dataclasses.replace(one, bytes=needed * sharing, limit=limit)
+
+
+def _sequences_in_a_step(config: TrainConfig) -> int:
+    return config.batch_size * (config.generations if config.objective == "grpo" else 1)
+
+
+def remedies_within(config: TrainConfig, longest: int, limit: float) -> Iterator[Remedy]:
+    def remedy(label: str, changes: dict[str, Any], length: int = longest) -> Remedy:
+        changes = {name: value for name, value in changes.items() if getattr(config, name) != value}
+        return Remedy(label, changes, _estimate(config.replace(**changes), length).bytes)
+
+    def shortened(label: str, changes: dict[str, Any]) -> list[Remedy]:
+        lengths = range(_LENGTH_STEP, longest, _LENGTH_STEP)
+        fitting = bisect.bisect_right(lengths, limit, key=lambda length: remedy("", changes, length).memory)
+        return [remedy(label.format(n), changes | {"max_length": n}, n) for n in lengths[:fitting][-1:]]
+
+    lean = _PLANNED | {"packing": "tree"}
+    if (recomputing := remedy("Recompute as needed", lean)).changes and recomputing.memory <= limit:
+        yield recomputing
+        return
+    options = []
+    if config.dtype == "float32" and choose_dtype("auto", choose_engine(config.engine)) == "bfloat16":
+        options.append(remedy("Compute in bf16", lean | {"dtype": "bfloat16"}))
+    smaller = lean
+    if config.method == "full" and not config.from_scratch:
+        smaller = lean | {"method": "lora"}
+        options.append(remedy("Train an adapter", smaller))
+    quantized = _estimate(config, longest).plan.architecture.bits
+    fewer = [] if config.from_scratch or quantized else [bits for bits in (8, 4) if bits < (config.bits or 16)]
+    options += [remedy(f"Hold the model in {bits} bits", smaller | {"bits": bits}) for bits in fewer]
+    shorter = shortened("Cut at {:,} tokens", lean)
+    if fewer and options[-1].memory > limit:
+        shorter += shortened("4 bits, and cut at {:,} tokens", smaller | {"bits": 4})
+    yield from (option for option in options + shorter if option.memory <= limit)
+
+
+def _disk(config: TrainConfig, folder: Path, trainable: int) -> tuple[int, int]:
+    """Bytes needed and free on the folder's disk."""
+    # A checkpoint holds the result, and in float32 the weights and two moments. Besides the last ones there are the
+    # best and the one being written.
+    needed = (min(config.keep_last, config.steps or config.keep_last) + 2) * 16 * trainable + 4 * trainable
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    model = model_folder(config.model, weights=False)
+    if not (config.from_scratch or any(model.glob("*.safetensors"))) and model.stat().st_dev == existing.stat().st_dev:
+        whole = _estimate(config.replace(method="full", bits=None), _LENGTH_STEP)
+        needed += whole.trainable_parameters * (whole.plan.architecture.bits or 16) // 8
+    return needed, shutil.disk_usage(existing).free

@@ -1,0 +1,1 @@
+"""Runs on disk: the folder, its checkpoints and metrics, and the list of runs."""

@@ -1,0 +1,1 @@
+"""What training minimizes. Each objective is one file."""
