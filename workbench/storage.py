@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from workbench.errors import InputError
+from workbench.macos import is_empty
 
 PARTIAL = ".partial-"
 
@@ -40,6 +41,9 @@ def new_folder(path: Path, replace: bool = False) -> Iterator[Path]:
                 _flush(file)
         if replace and path.exists():
             path.rename(old)
+        elif path.is_dir() and is_empty(path):  # a rename replaces only a folder that holds nothing at all
+            for file in path.iterdir():
+                file.unlink(missing_ok=True)
         scratch.rename(path)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

@@ -30,7 +30,7 @@ def launch_options(blocks: gr.Blocks) -> dict[str, Any]:
     for event in blocks.fns.values():
         if event.show_progress == "hidden":
             event.show_progress_on = []
-    scripts = "".join(f"<script>{{{_read(path)}}}</script>" for path in sorted(_FILES.glob("scripts/*.js")))
+    scripts = "".join(f"<script>{{{_read(path)}}}</script>" for path in sorted(_FILES.glob("scripts/[!.]*.js")))
     return {
         "theme": theme(),
         "head": f"<style>{_read('style.css')}</style>{scripts}",

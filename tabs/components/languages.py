@@ -14,7 +14,7 @@ _KEY = "page:{}".format
 
 
 def catalogues() -> dict[str, dict[str, str]]:
-    return {path.stem: json.loads(path.read_text(encoding="utf-8")) for path in sorted(FOLDER.glob("*.json"))}
+    return {path.stem: json.loads(path.read_text(encoding="utf-8")) for path in sorted(FOLDER.glob("[!.]*.json"))}
 
 
 def translate(blocks: gr.Blocks) -> gr.I18n:

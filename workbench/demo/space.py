@@ -9,6 +9,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 
 from workbench.errors import InputError
+from workbench.macos import is_empty
 from workbench.paths import ASSETS, DISTRIBUTION
 from workbench.storage import new_folder
 
@@ -49,7 +50,7 @@ def write_space(folder: Path, model: str) -> None:
         "LICENSE": metadata.distribution(DISTRIBUTION).read_text("licenses/LICENSE") or "",
     }
     try:
-        if folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        if folder.exists() and (folder.is_file() or not is_empty(folder)):
             raise InputError(folder, "is not empty", "Choose a new or empty folder.")
         with new_folder(folder.resolve()) as scratch:
             for package in ("workbench", "tabs"):

@@ -7,6 +7,7 @@ from pathlib import Path
 from workbench.errors import InputError
 from workbench.evaluation.result import Evaluation
 from workbench.inference.source import find_source
+from workbench.macos import without_finder_files
 from workbench.runs.store.folder import Run
 from workbench.storage import read_versioned, write_versioned
 
@@ -20,7 +21,7 @@ def store(run: Run, evaluation: Evaluation) -> None:
 
 def stored(run: Run) -> list[Path]:
     """Newest first."""
-    return sorted((run.path / "evaluations").glob("*.json"), reverse=True)
+    return without_finder_files((run.path / "evaluations").glob("*.json"))[::-1]
 
 
 def read(path: Path) -> Evaluation:

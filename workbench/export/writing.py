@@ -30,6 +30,7 @@ from workbench.export.record import (
 from workbench.export.tuned import Tuned
 from workbench.export.verification.verify import verify
 from workbench.machine import this_machine
+from workbench.macos import is_empty, without_finder_files
 from workbench.models import DEFAULT_LENGTH, context_length, length_limit, model_config, text_config
 from workbench.progress import OnProgress, Progress, ignore
 from workbench.runs.queue.device_lock import device_is_held, holding_device
@@ -51,7 +52,7 @@ def export(
     folder = Path(out).expanduser().absolute() if out else exports_folder() / "-".join(filter(None, parts))
     tuned.adapted_tensors()
     try:
-        if folder.exists() and (out or not is_export(folder)) and (folder.is_file() or any(folder.iterdir())):
+        if folder.exists() and (out or not is_export(folder)) and (folder.is_file() or not is_empty(folder)):
             raise InputError(folder, "is not empty", "Choose a new or empty folder.")
         with new_folder(folder.resolve(), replace=not out) as scratch:
             base_config = _base_config(tuned, format) if format in ADAPTERS else {}
@@ -118,7 +119,8 @@ def _write(tuned: Tuned, export: Export) -> list[str]:
         return write_modelfile(tuned.renderer, folder, context)
     if export.format == "merged":
         write_merged(tuned, folder, export.precision)
-        for code in tuned.weights_folder.glob("*.py") if {"auto_map", "model_file"} & tuned.config.keys() else ():
+        code_files = without_finder_files(tuned.weights_folder.glob("*.py"))
+        for code in code_files if {"auto_map", "model_file"} & tuned.config.keys() else ():
             shutil.copyfile(code, folder / code.name)
     elif export.format == "mlx":
         adapters.write_mlx(tuned, folder)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from workbench.errors import InputError
+from workbench.macos import without_finder_files
 from workbench.models import hub_adapter
 from workbench.runs.store.folder import Run
 
@@ -21,7 +22,7 @@ class Source:
     def fingerprint(self) -> str:
         """Changes when the weights do, as after a resume. It reads only the ends of each file, to stay quick."""
         digest = hashlib.sha256()
-        for path in sorted(Path(self.location).glob("*.safetensors")):
+        for path in without_finder_files(Path(self.location).glob("*.safetensors")):
             with path.open("rb") as file:
                 digest.update(file.read(_SAMPLED_BYTES))
                 file.seek(max(0, path.stat().st_size - _SAMPLED_BYTES))

@@ -9,6 +9,7 @@ import re
 from pathlib import Path
 
 from workbench.errors import InputError
+from workbench.macos import without_finder_files
 from workbench.models import model_folder
 from workbench.paths import home
 from workbench.storage import read_json_object, read_versioned, write_versioned
@@ -60,7 +61,7 @@ def _digests(model: str, folder: Path) -> dict[Path, str]:
         if not re.fullmatch(r"\w+\.py", name) or not (folder / name).is_file():
             fix = "Put that file into the model's folder, and name it there without a repository."
             raise InputError(model, f"names code that is not among its files ({name})", fix)
-    return {path: hashlib.sha256(path.read_bytes()).hexdigest() for path in sorted(folder.rglob("*.py"))}
+    return {path: hashlib.sha256(path.read_bytes()).hexdigest() for path in without_finder_files(folder.rglob("*.py"))}
 
 
 def _named_files(folder: Path) -> list[str]:

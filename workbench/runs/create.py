@@ -14,6 +14,7 @@ from workbench.config.train import CheckpointConfig, TrainConfig
 from workbench.engines.adapter import is_adapter, read_adapter, read_settings
 from workbench.errors import InputError
 from workbench.machine import choose_engine
+from workbench.macos import without_finder_files
 from workbench.runs.execution.ranks import follows, stand_in
 from workbench.runs.store.folder import Run, runs_folder
 from workbench.storage import new_folder
@@ -40,7 +41,7 @@ def resolve_start(config: TrainConfig) -> TrainConfig:
     if not config.start_from:
         return config
     folder = Path(config.start_from).expanduser()
-    if not (is_adapter(folder) or any(folder.glob("*.safetensors"))):
+    if not (is_adapter(folder) or without_finder_files(folder.glob("*.safetensors"))):
         folder = Run.find(config.start_from).result()
     if not is_adapter(folder) and config.method != "full":  # a whole model becomes the new adapter's base
         return config.replace(model=str(folder.absolute()), start_from=None)
@@ -63,7 +64,7 @@ def with_own_start(run: Run, write: bool = True) -> TrainConfig:
             return config
         run.save_config(config)
         with new_folder(own) as scratch:
-            for file in Path(config.start_from).iterdir():
+            for file in without_finder_files(Path(config.start_from).iterdir()):
                 if file.is_file() and file.name != "state.safetensors":
                     shutil.copyfile(file, scratch / file.name)
     return config.replace(start_from=str(own))

@@ -16,6 +16,7 @@ from tokenizers import Tokenizer
 
 from workbench import paths, storage
 from workbench.errors import InputError
+from workbench.macos import without_finder_files
 from workbench.models.model_code import require_consent
 
 # A folder with this file holds a tokenizer that we saved, which needs no adjusting.
@@ -67,7 +68,7 @@ def read_saved(folder: Path) -> dict[str, Any]:
 
 def _fingerprint(folder: Path) -> str:
     digest = hashlib.sha256(version("transformers").encode())
-    for file in sorted({file for pattern in _FILES for file in folder.glob(pattern) if file.is_file()}):
+    for file in without_finder_files({file for pattern in _FILES for file in folder.glob(pattern) if file.is_file()}):
         digest.update(file.name.encode() + file.read_bytes())
     return digest.hexdigest()[:24]
 

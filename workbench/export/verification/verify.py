@@ -16,6 +16,7 @@ from workbench.export.tuned import Tuned
 from workbench.export.verification import gguf_scores
 from workbench.export.verification.reference import LEAST_TOKENS, Reference, make_reference
 from workbench.machine import this_machine
+from workbench.macos import without_finder_files
 from workbench.progress import Progress
 from workbench.public_names import without_paths
 
@@ -148,7 +149,8 @@ def _is_roomy(tuned: Tuned) -> bool:
 
 
 def _weight_bytes(folder: Path) -> int:
-    return sum(file.stat().st_size for file in folder.iterdir() if file.suffix in (".safetensors", ".gguf"))
+    files = without_finder_files(folder.iterdir())
+    return sum(file.stat().st_size for file in files if file.suffix in (".safetensors", ".gguf"))
 
 
 def _rms(values: np.ndarray) -> float:

@@ -12,6 +12,7 @@ from typing import Any
 
 from workbench.config.train import TrainConfig
 from workbench.errors import Failure, InputError
+from workbench.macos import GPU_INTERRUPTED, reports_gpu_interruption
 from workbench.progress import OnProgress, Progress, ignore
 from workbench.runs.create import with_own_start
 from workbench.runs.execution.console import Console
@@ -175,6 +176,8 @@ def _explained(run: Run, error: Exception) -> Exception:
     # Each library has its own kind of exception for this.
     if any(words in str(error) for words in ("No space left on device", "Disk quota exceeded", "File too large")):
         return Failure(f"{run.path}: the disk is full. Earlier checkpoints are unharmed: free some space, then resume.")
+    if reports_gpu_interruption(str(error)):
+        return Failure(GPU_INTERRUPTED)
     return error
 
 

@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from workbench.config.train import TrainConfig
 from workbench.errors import InputError
+from workbench.macos import without_finder_files
 from workbench.paths import home
 from workbench.runs.queue.device_lock import device_is_held, is_held
 from workbench.runs.store.folder import Run
@@ -113,7 +114,7 @@ def cancel(job: Path) -> bool:
 def tickets() -> list[Ticket]:
     """Oldest first."""
     found = []
-    for path in sorted(queue_folder().glob("*.json")):
+    for path in without_finder_files(queue_folder().glob("*.json")):
         try:
             found.append(Ticket.read(path))
         except InputError:

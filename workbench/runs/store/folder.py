@@ -15,6 +15,7 @@ from typing import Any, Literal, Self
 
 from workbench.config.train import TrainConfig
 from workbench.errors import InputError, OutOfMemory
+from workbench.macos import GPU_INTERRUPTED, is_empty, log_ends_in_gpu_interruption
 from workbench.paths import home
 from workbench.runs.store.checkpoints import Checkpoint, list_checkpoints
 from workbench.runs.store.journal import Journal, Record
@@ -71,7 +72,7 @@ class Run:
             if (folder / "config.json").exists() and (folder / "status.json").exists():
                 raise InputError(folder, "holds another run", "Choose another, or go on with `workbench resume`.")
             folder.mkdir(parents=True, exist_ok=True)
-            if any(folder.iterdir()):
+            if not is_empty(folder):
                 raise InputError(folder, "is not empty", "Choose a new or empty folder.")
             (folder / "run.lock").touch(exist_ok=False)  # of two processes that get this far, one fails
             run = cls(folder)
@@ -110,6 +111,8 @@ class Run:
         # Read again, since the run may have ended in good order between the first reading and the look at its lock.
         if status.state == "running" and not self.is_locked() and self._written_status() == status:
             message = "The process was killed, most likely for lack of memory or by a restart. Resume to go on."
+            if log_ends_in_gpu_interruption(self.log_path):
+                message = GPU_INTERRUPTED
             return dataclasses.replace(status, state="killed", message=message, seconds_left=None)
         return status
 

@@ -23,6 +23,7 @@ from workbench.engines.mlx.model.names import Named, one_for_each_expert, to_tra
 from workbench.engines.mlx.model.parameters import Parameter, parameters_of, swapped
 from workbench.engines.mlx.optimizer import Optimizer
 from workbench.errors import InputError
+from workbench.macos import without_finder_files
 from workbench.models import text_config
 from workbench.models.architecture import FAST_FAMILIES, Architecture
 from workbench.models.vision import is_trained
@@ -104,7 +105,8 @@ class FullTuning(Method):
         # DeepSeek's routing bias is not learnt by gradient.
         learnt = [one for one in self._all if one.key != "e_score_correction_bias" and is_trained(one.name, config)]
         super().__init__(learnt, config)
-        self._stored = {name: one for path in folder.glob("*.safetensors") for name, one in mx.load(path).items()}
+        files = without_finder_files(folder.glob("*.safetensors"))
+        self._stored = {name: one for path in files for name, one in mx.load(path).items()}
         if architecture.family not in (*FAST_FAMILIES, "gpt2") and self._stored:
             for name in self._checkpoint().keys() - self._stored.keys():
                 what = f"mlx-lm rearranges its weights ({name}), so the result could not be saved for transformers"
