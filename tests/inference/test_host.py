@@ -16,23 +16,23 @@ def test_conversations_take_turns_and_stop_only_their_own_call():
             if name == "leaver":
                 raise SubprocessStopped
 
-        with host.worker(name, on_wait) as worker:
-            served.append((name, worker.call("os:getpid")))
+        with host.subprocess(name, on_wait) as subprocess:
+            served.append((name, subprocess.call("os:getpid")))
 
     with ThreadPoolExecutor(3) as threads:
-        with host.worker("first", lambda ahead: None) as worker:
-            child, uses = worker.call("os:getpid"), {}
+        with host.subprocess("first", lambda ahead: None) as subprocess:
+            child, uses = subprocess.call("os:getpid"), {}
             for name, is_waiting in waiting.items():
                 uses[name] = threads.submit(use, name)
                 assert is_waiting.wait(60)
             with pytest.raises(SubprocessStopped):
                 uses["leaver"].result()
             host.cancel("second")
-            assert worker.call("os:getpid") == child and not served
+            assert subprocess.call("os:getpid") == child and not served
         uses["third"].result()
     assert served == [("second", child), ("third", child)]
 
-    with host.worker("first", lambda ahead: None) as worker:
+    with host.subprocess("first", lambda ahead: None) as subprocess:
         host.cancel("first")
-        assert worker.call("os:getpid") != child
+        assert subprocess.call("os:getpid") != child
     host.unload()

@@ -22,8 +22,8 @@ class ReplySettings(Settings):
     title = "Sampling"
 
     temperature: float = setting(0.0, "0 takes the likeliest token; more gives more variety.", least=0, most=100)
-    top_p: float = setting(1.0, "Draw among the likeliest tokens that make up this share.", above=0, most=1)
-    top_k: int = setting(0, "Draw among this many of the likeliest tokens; 0 is all.", least=0, most=2**31)
+    top_p: float = setting(1.0, "Sample among the likeliest tokens that make up this share.", above=0, most=1)
+    top_k: int = setting(0, "Sample among this many of the likeliest tokens; 0 is all.", least=0, most=2**31)
     max_tokens: int = setting(1024, "Longest reply in tokens.", least=1)
     stop: tuple[str, ...] = setting((), "Text before which a reply ends.")
-    seed: int | None = setting(None, "Makes the draws repeatable. Default: new each time.", least=0, most=2**31)
+    seed: int | None = setting(None, "Makes sampling repeatable. Default: new each time.", least=0, most=2**31)

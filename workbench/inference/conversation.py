@@ -41,11 +41,13 @@ def user_message(text: str, images: Sequence[str | Path | bytes] = ()) -> Messag
     if not images:
         return {"role": "user", "content": text}
     try:
-        sources = [embedded(one if isinstance(one, bytes) else str(Path(one).expanduser())) for one in images]
+        sources = [embedded(image if isinstance(image, bytes) else str(Path(image).expanduser())) for image in images]
     except BadRow as bad:
         raise InputError("Message", bad.what, bad.fix) from None
     parts = [{"type": "image", "image": source} for source in sources]
-    return {"role": "user", "content": parts + [{"type": "text", "text": text}] * bool(text)}
+    if text:
+        parts.append({"type": "text", "text": text})
+    return {"role": "user", "content": parts}
 
 
 def with_system(system: str | None, messages: list[Message]) -> list[Message]:
@@ -74,6 +76,11 @@ def before_last_reply(messages: list[Message]) -> list[Message]:
     return messages[: replies[-1]]
 
 
+def as_context(messages: list[Message]) -> list[Message]:
+    """The messages, with their replies marked as not to be trained."""
+    return [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
+
+
 def save_correction(dataset: str, messages: list[Message], tools: Tools, corrected: str) -> Message:
     """Add the conversation to a dataset, with `corrected` in place of its last reply. Returns the new reply.
 
@@ -82,6 +89,6 @@ def save_correction(dataset: str, messages: list[Message], tools: Tools, correct
     if not corrected.strip():
         raise InputError("Corrected reply", "is empty", "Write what the model should have said.")
     reply = parse_reply(corrected, tools)
-    context = [one | {"weight": 0} if one["role"] == "assistant" else one for one in before_last_reply(messages)]
+    context = as_context(before_last_reply(messages))
     append_row(dataset, {"messages": [*context, reply]} | ({"tools": tools} if tools else {}))
     return reply

@@ -62,7 +62,7 @@ class Turn:
     def asking(cls, text: str, images: Sequence[Attachment] = ()) -> Self:
         if not text.strip() and not images:
             raise InputError("Message", "is empty", "Type something to ask.")
-        return cls(user_message(text, [one.file for one in images]), images=images)
+        return cls(user_message(text, [image.file for image in images]), images=images)
 
 
 @dataclass(eq=False)
@@ -84,8 +84,8 @@ class Dialogue:
         before, self.turns, self._stopping = self.turns, asked, False
         turn = Turn({"role": "assistant", "content": ""})
         try:
-            with chat_host.worker(self, self._show_waiting) as worker:
-                self._write(worker, turn, setup)
+            with chat_host.subprocess(self, self._show_waiting) as subprocess:
+                self._write(subprocess, turn, setup)
         except SubprocessStopped:
             if not self._stopping:
                 raise
@@ -106,8 +106,8 @@ class Dialogue:
         message = save_correction(dataset, with_system(system, self.messages), tools, text)
         self.turns = [*self.without_last_reply(), Turn(message, Answer("Your correction", Reply(text, "stop")))]
 
-    def _write(self, worker: Subprocess, turn: Turn, setup: Setup) -> None:
-        name, base_name = worker.call(
+    def _write(self, subprocess: Subprocess, turn: Turn, setup: Setup) -> None:
+        name, base_name = subprocess.call(
             "workbench.inference.hosted:load", setup.source, setup.loading, on_progress=self._show_loading
         )
         asked = (setup.source, setup.loading, with_system(setup.system, self.messages), setup.tools, setup.settings)
@@ -115,7 +115,9 @@ class Dialogue:
         self.turns, self.loading = [*self.turns, turn], None
         for answer in (turn.answer, turn.base):
             if answer and not self._stopping:
-                with closing(worker.stream("workbench.inference.hosted:reply", *asked, answer is turn.base)) as replies:
+                with closing(
+                    subprocess.stream("workbench.inference.hosted:reply", *asked, answer is turn.base)
+                ) as replies:
                     for answer.reply in replies:
                         if self._stopping:
                             break
@@ -123,7 +125,7 @@ class Dialogue:
     def _show_waiting(self, ahead: int) -> None:
         if self._stopping:
             raise SubprocessStopped
-        waiting = f"Waiting for {ahead} other conversation{'s' * (ahead != 1)}"
+        waiting = "Waiting for 1 other conversation" if ahead == 1 else f"Waiting for {ahead} other conversations"
         self.loading = Progress(waiting if ahead else "Getting the model ready")
 
     def _show_loading(self, progress: Progress) -> None:

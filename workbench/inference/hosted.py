@@ -1,4 +1,4 @@
-"""What the page calls in its chat worker. The last model stays loaded."""
+"""What the page calls in its chat subprocess. The last model stays loaded."""
 
 import gc
 from collections.abc import Iterator

@@ -14,7 +14,7 @@ from workbench import storage
 from workbench.data.examples import TokenSequence
 from workbench.data.images.processor import Processor
 from workbench.data.records import BadRow
-from workbench.data.render.adapt import Adapter
+from workbench.data.render.adapt import MessageAdapter
 from workbench.data.render.encoder import Encoder, Marked, broken
 from workbench.data.render.image_tokens import ImageTokens
 from workbench.data.render.jinja import Refusal
@@ -28,6 +28,8 @@ __all__ = ["Marked", "Message", "Refusal", "Renderer", "Tools"]
 
 
 class Renderer:
+    """Writes conversations with a model's chat template and tokenizer, and marks the tokens that are trained."""
+
     def __init__(
         self,
         vocabulary: Vocabulary,
@@ -41,7 +43,7 @@ class Renderer:
         self._vocabulary, self._tool_tags = vocabulary, tool_tags
         self._template = Template(template, vocabulary.named, tool_tags)
         self.encoder = Encoder(self.tokenizer, self._template.turn_end, processor.marker if processor else "")
-        self._adapter = Adapter(self._template, self.encoder)
+        self._messages = MessageAdapter(self._template, self.encoder)
         self.images = ImageTokens(processor, self._template, self.encoder)
 
     @classmethod
@@ -71,8 +73,8 @@ class Renderer:
     def save(self, folder: Path) -> None:
         """Write the tokenizer, template in effect, stop tokens and processor, as transformers and mlx-lm read them."""
         folder.mkdir(parents=True, exist_ok=True)
-        own = {"template": self._template.original, "tool_tags": self._tool_tags, "thinking": self.thinking}
-        self._vocabulary.save(folder, **own)
+        settings = {"template": self._template.original, "tool_tags": self._tool_tags, "thinking": self.thinking}
+        self._vocabulary.save(folder, **settings)
         storage.write_text(folder / "chat_template.jinja", self.template)
         if self.processor:
             self.processor.save(folder)
@@ -151,13 +153,13 @@ class Renderer:
 
     def lay_out(self, messages: list[Message], tools: Tools = None) -> tuple[list[Marked], set[str]]:
         """The texts to train on, for `encoder.encode` and `images.fill`, and what was changed for the template."""
-        (adapted, changes), tools = self._adapter.adapt(messages), self.encoder.as_text(tools)
+        (adapted, changes), tools = self._messages.adapt(messages), self.encoder.as_text(tools)
         texts = lay_out(self._template, self.images.for_template(adapted, tools), tools)
         return [branch for text in texts for branch in self.encoder.branches(text)], changes
 
     def lay_out_prompt(self, messages: list[Message], tools: Tools = None) -> Marked:
         tools, thinking = self.encoder.as_text(tools), self.thinking and self._template.thinks_on_request
-        adapted = self.images.for_template(self._adapter.adapt(messages)[0], tools)
+        adapted = self.images.for_template(self._messages.adapt(messages)[0], tools)
         return [(self._template.write(adapted, tools, True, thinking), False)]
 
     def document(self, text: str) -> np.ndarray:

@@ -14,7 +14,9 @@ _INLINE_REASONING = re.compile(r"(?:\s*<think>(.*?)</think>|(?!.*<think>)(.*?)</
 _THINK_TAG = re.compile("</?think>")
 
 
-class Adapter:
+class MessageAdapter:
+    """Finds by probing which shapes of conversation a template keeps, and rewrites the others."""
+
     def __init__(self, template: Template, encoder: Encoder) -> None:
         self._as_text = encoder.as_text
         call = CALL["tool_calls"][0]
@@ -109,5 +111,7 @@ def _content(message: Message) -> str | list[Message]:
 
 
 def _joined(*contents: str | list[Message]) -> str | list[Message]:
-    parts = [part for one in contents for part in ([{"type": "text", "text": one}] if isinstance(one, str) else one)]
+    parts: list[Message] = []
+    for content in contents:
+        parts += [{"type": "text", "text": content}] if isinstance(content, str) else content
     return _content({"role": "user", "content": parts})

@@ -41,7 +41,7 @@ class Encoder:
         )
         # The tokenizer cuts the text before a control token anyway, unless that token takes the space before it.
         self._cuts = [token.content for token in control if turn_end.endswith(token.content) and not token.lstrip]
-        self._known: dict[str, np.ndarray] = {}
+        self._tokenized: dict[str, np.ndarray] = {}
         self._remembered = 0
 
     def as_text(self, value: Any, in_reply: bool = False) -> Any:
@@ -56,13 +56,13 @@ class Encoder:
     def encode(self, texts: Sequence[Marked]) -> list[TokenSequence]:
         """Each part starts a new token, as a reply does that is generated after its prompt."""
         if self._remembered > _MOST_REMEMBERED:
-            self._known, self._remembered = {}, 0
+            self._tokenized, self._remembered = {}, 0
         cut = [self._pieces(text) for text in texts]
-        self._learn(text for pieces in cut for context, piece, _ in pieces for text in (context, context + piece))
+        self._tokenize(text for pieces in cut for context, piece, _ in pieces for text in (context, context + piece))
         sequences = []
         for pieces in cut:
             tokens = [self._after(context, piece) for context, piece, _ in pieces]
-            trained = np.repeat([trained for _, _, trained in pieces], [len(own) for own in tokens])
+            trained = np.repeat([trained for _, _, trained in pieces], [len(piece) for piece in tokens])
             sequences.append(TokenSequence(np.concatenate(tokens), trained))
         return sequences
 
@@ -89,11 +89,11 @@ class Encoder:
 
     def _merges(self, before: str, after: str) -> bool:
         context = self._context(before[-48:])
-        self._learn([context, context + after[:4]])
+        self._tokenize([context, context + after[:4]])
         return not self._starts_with(context + after[:4], context)
 
     def _starts_with(self, text: str, start: str) -> bool:
-        return self._known[text].tobytes().startswith(self._known[start].tobytes())
+        return self._tokenized[text].tobytes().startswith(self._tokenized[start].tobytes())
 
     def _pieces(self, text: Marked) -> list[tuple[str, str, bool]]:
         """Each piece with the text just before it, since a tokenizer treats the start of a text specially."""
@@ -101,7 +101,7 @@ class Encoder:
         for part, trained in text:
             part = _SPELT_OUT.sub(_BREAK, part)
             first, *rest = part.split(self._cuts[0]) if self._cuts and not trained else [part]
-            for number, turn in enumerate([first, *(self._cuts[0] + one for one in rest)]):
+            for number, turn in enumerate([first, *(self._cuts[0] + later for later in rest)]):
                 before = "" if number else before
                 for block in _blocks(turn):
                     pieces.append((self._context(before[-48:]), block, trained))
@@ -113,34 +113,34 @@ class Encoder:
 
     def _after(self, context: str, piece: str) -> np.ndarray:
         if self._starts_with(context + piece, context):
-            return self._known[context + piece][len(self._known[context]) :]
+            return self._tokenized[context + piece][len(self._tokenized[context]) :]
         # One token would span the boundary. Take the piece after other text, with which it doesn't merge.
         if context == "\n":
-            self._learn([piece])
-            return self._known[piece]
+            self._tokenize([piece])
+            return self._tokenized[piece]
         other = "\n" if context == "." else "."
-        self._learn([other, other + piece])
+        self._tokenize([other, other + piece])
         return self._after(other, piece)
 
-    def _learn(self, texts: Iterable[str]) -> None:
-        new = [text for text in dict.fromkeys(texts) if text not in self._known]
+    def _tokenize(self, texts: Iterable[str]) -> None:
+        new = [text for text in dict.fromkeys(texts) if text not in self._tokenized]
         batches: dict[tuple[bool, int], list[str]] = {}
         for text, size_so_far in zip(new, itertools.accumulate(map(len, new)), strict=True):
             batches.setdefault((_BREAK in text, size_so_far // (8 * _BLOCK)), []).append(text)
-        for (mend, _), batch in batches.items():
-            tokenizer = self._mending_tokenizer if mend else self._tokenizer
+        for (has_breaks, _), batch in batches.items():
+            tokenizer = self._break_removing_tokenizer if has_breaks else self._tokenizer
             encodings = tokenizer.encode_batch_fast(batch, add_special_tokens=False)
-            self._known.update(zip(batch, (np.array(one.ids, np.int32) for one in encodings), strict=True))
+            self._tokenized.update(zip(batch, (np.array(found.ids, np.int32) for found in encodings), strict=True))
         self._remembered += sum(len(text) + 100 for text in new)
 
     @functools.cached_property
-    def _mending_tokenizer(self) -> Tokenizer:
+    def _break_removing_tokenizer(self) -> Tokenizer:
         """A copy that looks for added tokens first, and then takes the breaks out."""
         spec = json.loads(self._tokenizer.to_str())
         for token in spec["added_tokens"]:
             token["normalized"] = False
-        mend = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
-        spec["normalizer"] = {"type": "Sequence", "normalizers": [mend, *filter(None, [spec["normalizer"]])]}
+        removal = {"type": "Replace", "pattern": {"String": _BREAK}, "content": ""}
+        spec["normalizer"] = {"type": "Sequence", "normalizers": [removal, *filter(None, [spec["normalizer"]])]}
         return Tokenizer.from_str(json.dumps(spec))
 
 

@@ -28,7 +28,7 @@ class ImageTokens:
         """Templates space an image in their own ways, so they get parts where they take them. Elsewhere it is text."""
         if not (count := len(image_parts(messages))):
             return messages
-        marker, written = self._seeing.marker, []
+        marker, written = self._vlm_processor.marker, []
         for before, message in zip([None, *messages], messages, strict=False):
             role = before and before["role"]
             joined = role == "tool" or (role == "system" and "system" in self._template.fallbacks)
@@ -47,14 +47,14 @@ class ImageTokens:
         places = np.flatnonzero(sequence.tokens == self._marker_token)
         images = [self._image(part) for part in parts[: len(places)]]
         tokens = np.split(sequence.tokens, np.stack([places, places + 1], axis=1).ravel())
-        tokens[1::2] = (self._encoder.tokens(self._seeing.text(image)) for image in images)
+        tokens[1::2] = (self._encoder.tokens(self._vlm_processor.text(image)) for image in images)
         repeats = np.ones(len(sequence), int)
-        repeats[places] = [len(own) for own in tokens[1::2]]
+        repeats[places] = [len(filled) for filled in tokens[1::2]]
         return TokenSequence(np.concatenate(tokens), sequence.trained.repeat(repeats), tuple(images))
 
     def narrow_to(self, side: int) -> None:
         """For data with no longer side than this, so that a saved processor doesn't scale its images up either."""
-        self.processor = self._seeing.within(side)
+        self.processor = self._vlm_processor.within(side)
         self._read.cache_clear()
 
     def _image(self, part: Message) -> ImageInput:
@@ -66,20 +66,20 @@ class ImageTokens:
         return self._read(source, version)
 
     @property
-    def _seeing(self) -> Processor:
+    def _vlm_processor(self) -> Processor:
         if not self.processor:
             raise BadRow("images for a text model", "it has an image, but the model takes only text", _TEXT_MODEL)
         return self.processor
 
     def _read_anew(self, source: str | bytes, version: int | None) -> ImageInput:
         with files.as_bad_row(source):
-            return self._seeing.image(files.unwrapped(source))
+            return self._vlm_processor.image(files.unwrapped(source))
 
     @functools.cached_property
     def _marker_token(self) -> int:
-        tokens = self._encoder.tokens(self._seeing.marker)
+        tokens = self._encoder.tokens(self._vlm_processor.marker)
         if len(tokens) != 1:
-            raise Refusal(f"the tokenizer has no token {self._seeing.marker}")
+            raise Refusal(f"the tokenizer has no token {self._vlm_processor.marker}")
         return int(tokens[0])
 
     @functools.cached_property
@@ -88,7 +88,7 @@ class ImageTokens:
 
     @functools.cached_property
     def _as_written(self) -> str:
-        return self._written_between_words or self._seeing.marker
+        return self._written_between_words or self._vlm_processor.marker
 
     @functools.cached_property
     def _written_between_words(self) -> str | None:
@@ -96,6 +96,6 @@ class ImageTokens:
         with suppress(Refusal):
             text = self._template.write([QUESTION | {"content": parts}])
             between, found, _ = text.partition("Qzbefore")[2].partition("Qzafter")
-            if found and self._seeing.marker in between:
+            if found and self._vlm_processor.marker in between:
                 return between
         return None

@@ -18,6 +18,8 @@ def bundled(name: str) -> str:
 
 
 class Template:
+    """`source` is the `original` with its fallbacks in front."""
+
     def __init__(self, original: str, named_tokens: dict[str, str], tool_tags: bool = False) -> None:
         self.original = self.source = self._source_without_tools = original
         self.fallbacks: list[str] = []
@@ -63,7 +65,7 @@ class Template:
         bare = {key: value for key, value in reply.items() if key not in ("reasoning_content", "thinking")}
         text = self.close_reply(self.write([*before, bare], tools, thinking=thinking), bare)
         lead = self.write([*before, ANSWER], tools, thinking=thinking).rpartition(ANSWER["content"])[0]
-        start = _shared(lead, text)
+        start = shared_length(lead, text)
         opened = text.rfind("<", 0, start)
         if start < len(lead) and (tag := _TAG.match(text, max(opened, 0))) and tag.end() > start:
             start = opened  # the two only share the first letters of different tags
@@ -73,7 +75,7 @@ class Template:
     def header(self) -> str:
         """What a prompt ends with."""
         prompt = self.write([QUESTION], prompt=True)
-        added = prompt[_shared(prompt, self.write([QUESTION])) :]
+        added = prompt[shared_length(prompt, self.write([QUESTION])) :]
         return added or prompt.rpartition(QUESTION["content"])[2]
 
     @functools.cached_property
@@ -86,7 +88,7 @@ class Template:
             before, _, after = text.partition(THOUGHT["thinking"])
             prompt = self.write([QUESTION], tools, True, self.thinks_on_request)
             answer = self.answer_alone([QUESTION], reply, tools, self.thinks_on_request)
-            opening = before[_shared(prompt, before) :] or before[before.rfind("<") :]
+            opening = before[shared_length(prompt, before) :] or before[before.rfind("<") :]
             return opening, self.close_reply(after, reply).removesuffix(answer)
         return None
 
@@ -137,7 +139,7 @@ class Template:
         return self._named | {"messages": messages, "tools": tools or None, "add_generation_prompt": prompt}
 
 
-def _shared(first: str, second: str) -> int:
+def shared_length(first: str, second: str) -> int:
     """The length of the start that two texts have in common."""
     low, high = 0, min(len(first), len(second))
     while low < high:

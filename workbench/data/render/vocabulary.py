@@ -37,8 +37,8 @@ class Vocabulary:
         self.tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
         config = {"tokenizer_class": "PreTrainedTokenizerFast", "clean_up_tokenization_spaces": False, **self.named}
         storage.write_text(folder / "tokenizer_config.json", json.dumps(config, indent=2, ensure_ascii=False) + "\n")
-        own = {name: getattr(self, name) for name in ("named", "stop_tokens", "template", "fingerprint")}
-        storage.write_versioned(folder / SAVED, own | extra, _VERSION)
+        fields = {name: getattr(self, name) for name in ("named", "stop_tokens", "template", "fingerprint")}
+        storage.write_versioned(folder / SAVED, fields | extra, _VERSION)
 
 
 def load_vocabulary(folder: Path) -> Vocabulary:
@@ -52,12 +52,12 @@ def load_vocabulary(folder: Path) -> Vocabulary:
         return Vocabulary(tokenizer, saved["named"], stop_tokens, saved["template"], saved["fingerprint"])
 
     fingerprint = _fingerprint(folder)
-    kept = paths.home() / "cache" / "tokenizers" / fingerprint
-    if read_saved(kept):
-        return load_vocabulary(kept)
+    cached = paths.home() / "cache" / "tokenizers" / fingerprint
+    if read_saved(cached):
+        return load_vocabulary(cached)
     vocabulary = _build(folder, fingerprint)
     # Keeping it only saves time: another process may get there first, or the folder may be read-only.
-    with suppress(OSError), storage.new_folder(kept) as scratch:
+    with suppress(OSError), storage.new_folder(cached) as scratch:
         vocabulary.save(scratch)
     return vocabulary
 
@@ -78,7 +78,7 @@ def _build(folder: Path, fingerprint: str, trusted: bool = False) -> Vocabulary:
 
     fix = "Choose a model that has a tokenizer.json."
     try:
-        # Mistral's own format has neither a Jinja template nor a `tokenizers` backend.
+        # Mistral's fields format has neither a Jinja template nor a `tokenizers` backend.
         loaded = AutoTokenizer.from_pretrained(folder, trust_remote_code=trusted, mistral_format=False)
         tokenizer = loaded.backend_tokenizer
     except Exception as error:

@@ -21,9 +21,9 @@ from starlette.routing import Route
 
 from workbench.config.chat import ReplySettings
 from workbench.errors import Failure, InputError
-from workbench.inference.completions import ApiError, Completion, Json
 from workbench.inference.conversation import Reply
 from workbench.inference.model import Model, TooLong
+from workbench.inference.server.chat_completions import ApiError, Completion, Json
 from workbench.loopback import LOOPBACK, is_own_request
 
 log = logging.getLogger(__name__)
