@@ -14,7 +14,11 @@ _KEY = "page:{}".format
 
 
 def catalogues() -> dict[str, dict[str, str]]:
-    return {path.stem: json.loads(path.read_text(encoding="utf-8")) for path in sorted(FOLDER.glob("[!.]*.json"))}
+    """For each language, the entries of all files in its folder. A file holds those of one tab or area."""
+    merged: dict[str, dict[str, str]] = {}
+    for path in sorted(FOLDER.glob("*/*.json")):
+        merged.setdefault(path.parent.name, {}).update(json.loads(path.read_text(encoding="utf-8")))
+    return merged
 
 
 def translate(blocks: gr.Blocks) -> gr.I18n:

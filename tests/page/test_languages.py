@@ -55,7 +55,7 @@ def wanted():
 @pytest.mark.parametrize("language", ["ja", "zh-CN"])
 def test_the_catalogues_cover_the_page(language, wanted):
     missing = dict.fromkeys(sorted(wanted - CATALOGUES[language].keys()), "")
-    assert not missing, f"Add to {language}.json:\n{json.dumps(missing, indent=1, ensure_ascii=False)}"
+    assert not missing, f"Add to a file in {language}/:\n{json.dumps(missing, indent=1, ensure_ascii=False)}"
 
 
 def test_the_catalogues_cover_nothing_that_is_gone_and_keep_every_number(wanted):
