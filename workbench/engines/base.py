@@ -5,7 +5,7 @@ import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,10 +16,12 @@ from workbench.data.examples import Example, TokenSequence
 from workbench.data.packing import Pack, make_pack
 from workbench.engines import check
 from workbench.engines.adapter import Adapter, write_adapter, write_settings
+from workbench.engines.generation import Decoder, Generation, bytes_per_token
 from workbench.engines.heap import keep_freed_memory
 from workbench.engines.image_features import Features
 from workbench.engines.memory import Plan, make_plan
-from workbench.engines.protocol import Arrays, Engine, Prompt, Sampled, Sampling, Scores, Weights
+from workbench.engines.prompt_cache import KeysAndValues, PromptCache
+from workbench.engines.protocol import Arrays, Chooser, Engine, OnPrefill, Prompt, Sampled, Sampling, Scores, Weights
 from workbench.errors import InputError, OutOfMemory
 from workbench.machine import process_peak_memory
 from workbench.models.architecture import Architecture, Shapes
@@ -31,8 +33,7 @@ log = logging.getLogger(__name__)
 BETAS, EPSILON = (0.9, 0.999), 1e-8  # AdamW's
 Slot = Literal["weights", "first_moment", "second_moment", "gradients"]
 _SAVED: tuple[Slot, ...] = ("weights", "first_moment", "second_moment")
-# Yields the next token of each row in the batch, and is sent the places of the rows that stay, or None if all do.
-Decoding = Generator[Sequence[int], list[int] | None, None]
+_LEAST_CACHE = 2**28  # bytes
 
 
 class BaseEngine(ABC):
@@ -49,6 +50,7 @@ class BaseEngine(ABC):
         self.steps = 0  # updates so far, that which `_update` is making included
         self.start: Adapter | None = None  # the reference's adapter; None is the base model
         self.load_reference: Callable[[], Engine] | None = None  # where no adapter can be switched off instead
+        self.prompt_cache = PromptCache(0, self._copy_tokens)
         self._passes = 0
 
     # What a subclass supplies. `fast` is False for one sequence through the library's own forward pass.
@@ -81,7 +83,12 @@ class BaseEngine(ABC):
         """As `step`. Weight decay applies to every trained weight."""
 
     @abstractmethod
-    def _decode(self, prompts: Sequence[TokenSequence], sampling: Sampling, reference: bool) -> Decoding: ...
+    def _new_decoder(self, reference: bool) -> Decoder: ...
+
+    @staticmethod
+    @abstractmethod
+    def _copy_tokens(arrays: KeysAndValues, start: int, stop: int) -> KeysAndValues:
+        """For the prompt cache."""
 
     @abstractmethod
     def _read(self, slot: Slot) -> Arrays:
@@ -134,6 +141,7 @@ class BaseEngine(ABC):
 
     def forward_backward(self, pack: Pack, weights: Weights) -> Callable[[], np.ndarray]:
         fast = self.config.packing != "off"
+        self.prompt_cache.clear()  # the backward pass was planned with its memory
         if not len(pack.target_nodes):
             return lambda: np.zeros(0, np.float32)
         if self.device == "cpu":
@@ -159,7 +167,7 @@ class BaseEngine(ABC):
 
     def step(self, lr: float) -> float:
         self.steps, self._passes = self.steps + 1, 0
-        self._features_changed()
+        self._forget_computed()
         try:
             with self._guard():
                 return self._update(lr)
@@ -167,25 +175,33 @@ class BaseEngine(ABC):
             self.steps -= 1
             raise
 
-    def sample(self, prompts: Sequence[Prompt], sampling: Sampling, reference: bool = False) -> Iterator[Sampled]:
+    def sample(
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        reference: bool = False,
+        choosers: Sequence[Chooser] | None = None,
+        on_prefill: OnPrefill | None = None,
+    ) -> Generator[Sampled, None, None]:
         if reference and self.load_reference:
-            yield from self._reference_model.sample(prompts, sampling)
+            yield from self._reference_model.sample(prompts, sampling, False, choosers, on_prefill)
             return
-        rows, staying = list(range(len(prompts))), None
-        sequences = [one if isinstance(one, TokenSequence) else TokenSequence.prompt(one) for one in prompts]
-        with self._guard(), closing(self._decode(sequences, sampling, reference)) as decoding:
-            for count in range(1, sampling.max_tokens + 1):
-                if not rows:
-                    break
-                going_on = []
-                for place, token in enumerate(decoding.send(staying)):
-                    last = count == sampling.max_tokens
-                    finish = "stop" if token in sampling.stop_tokens else "length" if last else None
-                    yield Sampled(rows[place], int(token), finish)
-                    if not finish:
-                        going_on.append(place)
-                staying = going_on if len(going_on) < len(rows) else None
-                rows = [rows[place] for place in going_on]
+        self.prompt_cache.budget = self._cache_budget
+        new_decoder = functools.partial(self._new_decoder, reference)
+        generation = Generation(new_decoder, self.prompt_cache, reference, long_rope_threshold(self.model_config))
+        sequences = [given if isinstance(given, TokenSequence) else TokenSequence.prompt(given) for given in prompts]
+        with self._guard():
+            yield from generation.run(sequences, sampling, choosers, on_prefill)
+
+    @functools.cached_property
+    def context_capacity(self) -> int:
+        with self._guard():
+            return self._cache_budget // max(1, bytes_per_token(self._new_decoder(False)))
+
+    @functools.cached_property
+    def _cache_budget(self) -> int:
+        """Half of the memory that the weights leave. The other half is for the rows that are being written."""
+        return max(_LEAST_CACHE, int(self.plan.room - self.plan.peak(1)) // 2)
 
     def state(self) -> Arrays:
         arrays = {f"{slot}/{name}": array for slot in _SAVED for name, array in self._read(slot).items()}
@@ -196,7 +212,7 @@ class BaseEngine(ABC):
             start = f"{slot}/"
             self._write(slot, {name.removeprefix(start): state[name] for name in state if name.startswith(start)})
         self.steps, self._passes = int(state["steps"][0]), 0
-        self._features_changed()
+        self._forget_computed()
 
     def gradients(self) -> Arrays:
         return self._read("gradients")
@@ -212,6 +228,7 @@ class BaseEngine(ABC):
         self._passes = 0
         if self.architecture.vision:
             self._features.release()
+        self.prompt_cache.clear()
         self._release()
         leaner = self.plan.leaner()
         if leaner is None:
@@ -231,7 +248,8 @@ class BaseEngine(ABC):
             raise InputError(self.config.model, "takes no images", fix)
         return self._new_features(self.architecture.vision)
 
-    def _features_changed(self) -> None:
+    def _forget_computed(self) -> None:
+        self.prompt_cache.clear()
         if self.architecture.vision:
             self._features.weights_changed()
 

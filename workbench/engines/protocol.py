@@ -1,6 +1,6 @@
 """What an engine does. It knows nothing of objectives, data files or schedules."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -34,12 +34,27 @@ class Sampling:
     top_k: int = 0  # 0 keeps every token
     stop_tokens: tuple[int, ...] = ()
     seed: int = 0
+    keep_cache: bool = False  # for a batch that a later call continues; a lone prompt is always kept
 
 
 class Sampled(NamedTuple):
     row: int  # which prompt
     token: int
     finish: str | None  # on a row's last token: "stop" if that is a stop token, else "length"
+
+
+class Prefill(NamedTuple):
+    """How far the prompts have been read, in tokens."""
+
+    cached: int  # came from the prompt cache
+    done: int  # with those
+    total: int
+
+
+# Called before each chunk of the prompts and after the last. It may raise to give up.
+OnPrefill = Callable[[Prefill], None]
+# Chooses a row's next token from its logits, in place of `Sampling`: for grammars, penalties and log-probabilities.
+Chooser = Callable[[np.ndarray], int]
 
 
 class Engine(Protocol):
@@ -64,8 +79,20 @@ class Engine(Protocol):
     def step(self, lr: float) -> float:
         """Sum the gradients over the workers, clip, update and clear them. Returns their norm before clipping."""
 
-    def sample(self, prompts: Sequence[Prompt], sampling: Sampling, reference: bool = False) -> Iterator[Sampled]:
-        """Continue the prompts in one batch. Equal prompts are read once, and a lone prompt reuses the last cache."""
+    def sample(
+        self,
+        prompts: Sequence[Prompt],
+        sampling: Sampling,
+        reference: bool = False,
+        choosers: Sequence[Chooser] | None = None,
+        on_prefill: OnPrefill | None = None,
+    ) -> Generator[Sampled, None, None]:
+        """Continue the prompts in one batch. What they share with each other, or with earlier prompts and replies
+        under the same weights, is computed once."""
+
+    @property
+    def context_capacity(self) -> int:
+        """The tokens of the longest conversation that fits in memory together with its copy in the prompt cache."""
 
     def state(self) -> Arrays:
         """Trained weights, optimizer moments and the count of steps, from which dropout draws too."""

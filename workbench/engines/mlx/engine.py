@@ -3,7 +3,7 @@
 import functools
 import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -12,26 +12,25 @@ import mlx.core as mx
 import numpy as np
 
 from workbench.config.engine import EngineConfig
-from workbench.data.examples import TokenSequence
 from workbench.data.packing import Pack, PackedImages
 from workbench.engines.adapter import Adapter
-from workbench.engines.base import BaseEngine, Decoding, Slot
+from workbench.engines.base import BaseEngine, Slot
+from workbench.engines.generation import Decoder
 from workbench.engines.image_features import Features
 from workbench.engines.memory import memory_limit
 from workbench.engines.mlx import LACKS_BLAS, plain
 from workbench.engines.mlx.device import DEVICE, compiles, is_out_of_memory, limit_memory
 from workbench.engines.mlx.fast.stack import Pass, StagedModel
 from workbench.engines.mlx.fast.tape import Tape
-from workbench.engines.mlx.generation import Decoder
+from workbench.engines.mlx.generation import LibraryDecoder, copy_tokens
 from workbench.engines.mlx.images import EncodedImages, MlxFeatures
 from workbench.engines.mlx.model.loading import load_model
 from workbench.engines.mlx.model.lora import replace_linear_layers, unpacked
 from workbench.engines.mlx.model.methods import Adaptation, FullTuning, Method
 from workbench.engines.mlx.model.names import one_for_each_expert, to_transformers, transformers_name
-from workbench.engines.protocol import Arrays, Sampling, Scores, Weights
+from workbench.engines.protocol import Arrays, Scores, Weights
 from workbench.errors import OutOfMemory
 from workbench.models.architecture import Shapes
-from workbench.models.rope import long_rope_threshold
 from workbench.models.vision import VisionShape
 
 log = logging.getLogger(__name__)
@@ -52,15 +51,6 @@ class MlxEngine(BaseEngine):
             self.model = load_model(config, folder, model_config)
         self._tape = Tape()
         self._linear = replace_linear_layers(self.model, self._tape)
-        self._decoders = {
-            reference: Decoder(
-                self.model,
-                functools.partial(self._weights, reference),
-                functools.partial(self._see, reference=reference),
-                long_rope_threshold(model_config),
-            )
-            for reference in (False, True)
-        }
         self._use(Method([], config))
 
     def linear_layers(self) -> Shapes:
@@ -134,22 +124,21 @@ class MlxEngine(BaseEngine):
             mx.eval(gradients)  # so that every worker's sums run in the same order
             self._optimizer.write("gradients", {name: mx.distributed.all_sum(one) for name, one in gradients.items()})
         norm = self._optimizer.update(lr, self.steps)
-        self._weights_changed()
+        self._method.refresh()
         return norm
 
-    def _decode(self, prompts: Sequence[TokenSequence], sampling: Sampling, reference: bool) -> Decoding:
-        return self._decoders[reference].decode(prompts, sampling)
+    def _new_decoder(self, reference: bool) -> Decoder:
+        weights = functools.partial(self._weights, reference)
+        return LibraryDecoder(self.model, weights, functools.partial(self._see, reference=reference))
+
+    _copy_tokens = staticmethod(copy_tokens)
 
     def _read(self, slot: Slot) -> Arrays:
         return {name: np.array(array, order="C") for name, array in self._method.read(slot).items()}
 
     def _write(self, slot: Slot, arrays: Arrays) -> None:
         self._method.write(slot, {name: mx.array(array) for name, array in arrays.items()})
-        self._weights_changed()
-
-    def _weights_changed(self) -> None:
         self._method.refresh()
-        self._decoders[False].forget()
 
     def _save_model(self, folder: Path) -> None:
         assert isinstance(self._method, FullTuning)
@@ -157,8 +146,6 @@ class MlxEngine(BaseEngine):
 
     def _release(self) -> None:
         self._optimizer.clear()
-        for decoder in self._decoders.values():
-            decoder.forget()
         mx.clear_cache()
 
     @contextmanager

@@ -2,7 +2,7 @@
 
 import functools
 import gc
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 
 from workbench.config.engine import EngineConfig
-from workbench.data.examples import TokenSequence
 from workbench.data.packing import Pack, PackedImages
 from workbench.engines.adapter import Adapter
-from workbench.engines.base import BaseEngine, Decoding, Slot
+from workbench.engines.base import BaseEngine, Slot
+from workbench.engines.generation import Decoder
 from workbench.engines.heap import returning_freed_memory
 from workbench.engines.image_features import Features
-from workbench.engines.protocol import Arrays, Sampling, Scores, Weights
+from workbench.engines.protocol import Arrays, Scores, Weights
 from workbench.engines.torch import plain
 from workbench.engines.torch.device import Device, guard_memory
 from workbench.engines.torch.fast.flash_attention import FlashAttention, plan_calls
@@ -26,8 +26,9 @@ from workbench.engines.torch.fast.graphs import Graphs
 from workbench.engines.torch.fast.stack import Attention, PackTensors, Stack
 from workbench.engines.torch.fast.tiled_attention import TiledAttention
 from workbench.engines.torch.fast.trunk_attention import TrunkAttention, split_trunk
-from workbench.engines.torch.generation import Decoder, FastDecoder, LibraryDecoder, See, pick
+from workbench.engines.torch.generation import FastDecoder, copy_tokens
 from workbench.engines.torch.images import EncodedImages, TorchFeatures
+from workbench.engines.torch.library_generation import LibraryDecoder, example_cache
 from workbench.engines.torch.model import loading
 from workbench.engines.torch.model.lora import Adapters
 from workbench.engines.torch.model.quantized import QuantizedLinear
@@ -50,7 +51,6 @@ class TorchEngine(BaseEngine):
         self._linear_layers = loading.linear_layers(self.model, bool(self.architecture.vision))
         self._adapters: Adapters | None = None
         self._full = False
-        self._decoders: dict[bool, Decoder] = {}  # kept from a lone prompt; by whether it was the reference's
         self._flash = (
             self.device == "cuda" and config.dtype == "bfloat16" and torch.cuda.get_device_capability()[0] >= 8
         )
@@ -173,46 +173,22 @@ class TorchEngine(BaseEngine):
         return logprobs.detach(), lambda weights: logprobs.backward(-weights)
 
     def _update(self, lr: float) -> float:
-        self._decoders.clear()
         self._device.sum_over_workers(self._parameters.all_gradients())
         return self._parameters.update(self.steps, lr, self.config.weight_decay, self.config.max_grad_norm).item()
 
-    def _decode(self, prompts: Sequence[TokenSequence], sampling: Sampling, reference: bool) -> Decoding:
-        decoder = self._decoders.pop(reference, None) or self._new_decoder(
-            functools.partial(self._see, reference=reference)
-        )
-        random = torch.Generator(self._device.place).manual_seed(sampling.seed)
-        keys = [tuple(prompt.identities.tolist()) for prompt in prompts]
-        distinct = dict(zip(keys, prompts, strict=True))
-
-        # Entered anew for each token: the caller may run the other side in between.
-        def run(action: Callable[[Any], Tensor], argument: Any) -> Tensor:
-            with torch.no_grad(), self._as_reference() if reference else nullcontext():
-                return action(argument)
-
-        logits = run(decoder.read, list(distinct.values()))
-        if len(distinct) < len(prompts):
-            rows = list(map(list(distinct).index, keys))
-            decoder.select(rows)
-            logits = logits[rows]
-        try:
-            while True:
-                tokens = pick(logits, sampling, random).tolist()
-                staying = yield tokens
-                if staying is not None:
-                    decoder.select(staying)
-                    tokens = [tokens[row] for row in staying]
-                logits = run(decoder.advance, tokens)
-                self._device.bound_cache()
-        except GeneratorExit:
-            if len(prompts) == 1:
-                self._decoders[reference] = decoder
-
-    def _new_decoder(self, see: See) -> Decoder:
+    def _new_decoder(self, reference: bool) -> Decoder:
+        weights = self._as_reference if reference else nullcontext
+        images = functools.partial(self._see, reference=reference)
         recurrent = any(layer.kind == "linear" for layer in self.architecture.layers)
         if self.config.packing == "off" or recurrent or long_rope_threshold(self.model_config):
-            return LibraryDecoder(self.model, see)
-        return FastDecoder(self._stack, self._replayable, see)
+            return LibraryDecoder(self.model, self._example_cache, weights, images)
+        return FastDecoder(self._stack, self._replayable, weights, images)
+
+    @functools.cached_property
+    def _example_cache(self) -> Any:
+        return example_cache(self.model)
+
+    _copy_tokens = staticmethod(copy_tokens)
 
     @contextmanager
     def _as_reference(self) -> Iterator[None]:
@@ -240,7 +216,6 @@ class TorchEngine(BaseEngine):
         return self._parameters.read(slot)
 
     def _write(self, slot: Slot, arrays: Arrays) -> None:
-        self._decoders.clear()
         self._parameters.write(slot, arrays)
 
     def _save_model(self, folder: Path) -> None:
@@ -248,7 +223,6 @@ class TorchEngine(BaseEngine):
 
     def _release(self) -> None:
         self._graphs = None
-        self._decoders.clear()
         gc.collect()  # the failed pass's tensors may still hang on its traceback
         self._device.release()
         self._parameters.clear_gradients()
