@@ -28,6 +28,14 @@ benchmark: .venv/.installed-all
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: install it, or give PYTHON=its-path.")'
+	@if [ "$$(uname -s)" = Darwin ]; then \
+	  if [ "$$(sw_vers -productVersion | cut -d. -f1)" -lt 14 ]; then \
+	    echo "macOS 14 or newer is needed, and this is $$(sw_vers -productVersion). Update it in System Settings." >&2; exit 1; \
+	  elif [ "$$($(PYTHON) -c 'import platform; print(platform.machine())')" != arm64 ]; then \
+	    echo "Apple silicon and an arm64 Python are needed, and $(PYTHON) runs as an Intel program. Install Python from" \
+	      "python.org, use a terminal that is not under Rosetta, and give PYTHON=its-path." >&2; exit 1; \
+	  fi; \
+	fi
 	$(PYTHON) -m venv .venv
 
 .venv/.installed-all: pyproject.toml constraints.txt | $(BIN)/pip

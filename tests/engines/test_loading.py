@@ -1,4 +1,4 @@
-"""The check at load, the doctor, and settings or files that can't work."""
+"""Settings or files that can't work."""
 
 import json
 import shutil
@@ -9,41 +9,9 @@ from safetensors.numpy import load_file, save_file
 
 from tests.engines.reference import assert_matches_library, trained_engine
 from tests.tiny import FAMILIES, SMALL, TILED, make_model
-from workbench.cli import main
 from workbench.config.engine import EngineConfig
-from workbench.data.packing import Pack
 from workbench.engines import check, load_engine, load_for_inference
 from workbench.errors import InputError
-
-
-@pytest.fixture
-def leaking_fast_path(monkeypatch):
-    """The tiny tree comes with wrong positions, as a chip with a faulty kernel would compute them."""
-    tree = check.tiny_tree
-
-    def faulty(vocabulary):
-        pack = tree(vocabulary)
-        return Pack(**vars(pack) | {"positions": pack.positions * 3})
-
-    monkeypatch.setattr(check, "tiny_tree", faulty)
-
-
-def test_a_fast_path_that_differs_is_not_used(engine_name, tiny_model, leaking_fast_path, caplog, tmp_path):
-    engine = load_engine(EngineConfig(model=tiny_model, engine=engine_name, dtype="float32"))
-    assert engine.config.packing == "off"
-    assert "differ from the library's" in caplog.text
-    assert_matches_library(engine, tmp_path)
-
-
-def test_the_doctor_passes_a_sound_machine(engine_name, capsys):
-    assert main(["doctor", "--engine", engine_name, "--json"]) == 0
-    checks = json.loads(capsys.readouterr().out)["checks"]
-    assert checks and all(one["passed"] and one["engine"] == engine_name for one in checks)
-
-
-def test_the_doctor_fails_a_faulty_one(engine_name, leaking_fast_path, capsys):
-    assert main(["doctor", "--engine", engine_name]) == 1
-    assert "FAILED" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

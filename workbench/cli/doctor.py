@@ -1,8 +1,9 @@
 import argparse
 import dataclasses
 import json
+import sys
 
-from workbench.engines.doctor import examine
+from workbench.engines.doctor import environment, examine
 from workbench.machine import choose_engine, this_machine
 from workbench.units import size
 
@@ -17,11 +18,21 @@ def run(arguments: argparse.Namespace) -> int:
     engines = (
         machine.engines if machine.engines and not arguments.engine else [choose_engine(arguments.engine or "auto")]
     )
-    checks = [check for engine in engines for check in examine(engine)]
+    checks = (check for engine in engines for check in examine(engine))
+    found = environment()
     if arguments.json:
-        print(json.dumps({"machine": dataclasses.asdict(machine), "checks": list(map(dataclasses.asdict, checks))}))
+        results = list(checks)
+        report = {"machine": dataclasses.asdict(machine), "checks": list(map(dataclasses.asdict, results))}
+        print(json.dumps(report | {"environment": found}))
     else:
         print(f"{machine.name}, {size(machine.memory)}")
-        for check in checks:
-            print(f"{'ok    ' if check.passed else 'FAILED'} {check.engine}, {check.name}: {check.finding}")
-    return 0 if all(check.passed for check in checks) else 1
+        print(*(f"{name}: {value}" for name, value in found.items()), "", sep="\n")
+        results = []
+        for check in checks:  # line by line, so that a crash shows which case it came in
+            print(f"{'ok    ' if check.passed else 'FAILED'} {check.engine}, {check.name}: {check.finding}", flush=True)
+            results.append(check)
+        print(f"\n{sum(check.passed for check in results)} of {len(results)} checks passed.")
+    if all(check.passed for check in results):
+        return 0
+    print("The report names no user or folder, so it can go into a bug report as it is.", file=sys.stderr)
+    return 1

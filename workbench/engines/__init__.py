@@ -45,7 +45,7 @@ def load_engine(config: EngineConfig, *, longest: int | None = None) -> Engine:
         # The adapter is useless without the weights that it sits on, so those become its base model.
         engine = _load(config.replace(model=str(start.absolute())) if start else config)
         engine.attach(new_adapter(engine.linear_layers(), engine.config))
-    engine.prepare(longest or length_limit(config))
+    engine.prepare(longest or length_limit(config), trains=True)
     return engine
 
 

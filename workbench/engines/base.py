@@ -51,6 +51,8 @@ class BaseEngine(ABC):
         self.start: Adapter | None = None  # the reference's adapter; None is the base model
         self.load_reference: Callable[[], Engine] | None = None  # where no adapter can be switched off instead
         self.prompt_cache = PromptCache(0, self._copy_tokens)
+        self.check_fault: str | None = None  # the first that the check at load found
+        self._checking = False  # a pass is part of that check, so it has no dropout
         self._passes = 0
 
     # What a subclass supplies. `fast` is False for one sequence through the library's own forward pass.
@@ -95,6 +97,10 @@ class BaseEngine(ABC):
         """Float32 copies, under the adapter's names, or in full fine-tuning under transformers'."""
 
     @abstractmethod
+    def _take_gradient_sample(self) -> list[np.ndarray]:
+        """Of each trained weight's gradient, the entries at `check.sample_stride`. Clears the gradients."""
+
+    @abstractmethod
     def _write(self, slot: Slot, arrays: Arrays) -> None: ...
 
     @abstractmethod
@@ -116,19 +122,41 @@ class BaseEngine(ABC):
         """A subclass answers for its GPU."""
         return process_peak_memory()
 
+    def _use_portable_kernels(self) -> bool:
+        """After a failed check: give up the kernels that only this device has. Returns whether there were any."""
+        return False
+
     # The protocol.
 
-    def prepare(self, longest: int) -> None:
-        """Plan the memory, and fall back to the plain path unless the fast one proves right."""
-        sharing = int(os.environ.get("LOCAL_WORLD_SIZE", self.workers)) if self.device != "cuda" else 1
+    def prepare(self, longest: int, trains: bool = False) -> None:
+        """Plan the memory, and fall back to the plain path unless the fast one proves right, backward too if the model
+        `trains`."""
+        sharing = self.ranks_on_device
         if self.config.packing == "tree" and longest > (long_rope_threshold(self.model_config) or longest):
             log.warning("Packing without sharing: this model turns a prefix differently in long and short sequences.")
             self.config = self.config.replace(packing="flat")
         self.plan = make_plan(self.config, self.architecture, longest, sharing)
-        if self.config.packing != "off" and (objection := self._reason_against_fast_path()):
-            log.warning("Running one example at a time, which is slower but right: %s.", objection)
+        if self.config.packing != "off" and (reason := self._reason_against_fast_path(trains)):
+            log.warning("Running one example at a time, which is slower but right: %s.", reason)
             self.config = self.config.replace(packing="off")
             self.plan = make_plan(self.config, self.architecture, longest, sharing)
+
+    def run_for_check(self, pack: Pack, fast: bool, backward: bool) -> check.Result:
+        """The pack on one path, without dropout. It leaves no gradient behind."""
+        if not backward:
+            return check.Result(self._score_pieces(pack, fast, False).logprobs, [])
+        self._checking = True
+        try:
+            logprobs = self._forward_backward(pack, pack.collect([1.0] * len(pack.sequences)), fast)()
+        finally:
+            self._checking, self._passes = False, 0
+            gradients = self._take_gradient_sample()
+        return check.Result(logprobs, gradients)
+
+    @property
+    def ranks_on_device(self) -> int:
+        """How many processes share this one's memory."""
+        return int(os.environ.get("LOCAL_WORLD_SIZE", self.workers)) if self.device != "cuda" else 1
 
     @property
     def pack_tokens(self) -> int:
@@ -140,8 +168,10 @@ class BaseEngine(ABC):
         return self._score_pieces(pack, self.config.packing != "off", reference)
 
     def forward_backward(self, pack: Pack, weights: Weights) -> Callable[[], np.ndarray]:
-        fast = self.config.packing != "off"
         self.prompt_cache.clear()  # the backward pass was planned with its memory
+        return self._forward_backward(pack, weights, self.config.packing != "off")
+
+    def _forward_backward(self, pack: Pack, weights: Weights, fast: bool) -> Callable[[], np.ndarray]:
         if not len(pack.target_nodes):
             return lambda: np.zeros(0, np.float32)
         if self.device == "cpu":
@@ -253,18 +283,30 @@ class BaseEngine(ABC):
         if self.architecture.vision:
             self._features.weights_changed()
 
-    def _reason_against_fast_path(self) -> str | None:
+    def _reason_against_fast_path(self, backward: bool) -> str | None:
         if not self.architecture.has_fast_path:
             return f"the fast path doesn't know the family {self.architecture.family!r}"
         pack = check.tiny_tree(self.architecture.vocabulary)
-        plain = self._score_pieces(pack, False, False).logprobs
         try:
-            difference = check.difference(self._score_pieces(pack, True, False).logprobs, plain)
-        except Exception as error:  # an untested chip or library version may fail in any way
-            return f"the fast path failed its check ({type(error).__name__}: {error})"
-        if not difference <= check.TOLERANCE[self.config.dtype]:
-            return f"the fast path's log-probabilities differ from the library's (by {difference:.2g} of their spread)"
-        return None
+            plain = self.run_for_check(pack, False, backward)
+        except Exception as error:  # then the plain path is nothing to fall back to
+            if not backward:
+                raise
+            log.warning("Gradients can't be checked, since the library's own backward pass fails (%s).", error)
+            plain = self.run_for_check(pack, False, False)
+
+        def find_fault() -> str | None:
+            try:
+                fast = self.run_for_check(pack, True, backward)
+            except Exception as error:  # an untested chip or library version may fail in any way
+                return f"the fast path failed its check ({type(error).__name__}: {error})"
+            return check.Differences.between(fast, plain).fault(self.config.dtype)
+
+        self.check_fault = find_fault()
+        if self.check_fault and self._use_portable_kernels():
+            log.warning("Trying without this device's fused kernels, which is slower: %s.", self.check_fault)
+            return find_fault()
+        return self.check_fault
 
     def _score_pieces(self, pack: Pack, fast: bool, reference: bool) -> Scores:
         count = len(pack.target_nodes)

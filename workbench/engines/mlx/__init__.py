@@ -16,6 +16,9 @@ def _load_openblas() -> bool:
 
 LACKS_BLAS = sys.platform == "linux" and not _load_openblas()
 
+# macOS 26 otherwise ends long GPU work while the display is on, with "Impacting Interactivity".
+os.environ.setdefault("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1")
+
 # On CUDA, MLX keeps a plan for each shape that it has met, and by default raises once it has met too many.
 os.environ.setdefault("MLX_ENABLE_CACHE_THRASHING_CHECK", "0")
 os.environ.setdefault("MLX_CUDA_SDPA_CACHE_SIZE", "1024")

@@ -1,27 +1,45 @@
 """The device that MLX runs on, and its memory."""
 
-from typing import Any
+from typing import Any, Literal
 
 import mlx.core as mx
+from mlx.utils import tree_flatten
 
 from workbench.config.engine import EngineConfig
+from workbench.errors import OutOfMemory
+from workbench.units import size
 
-DEVICE = "cpu" if mx.default_device() == mx.cpu else "metal" if mx.metal.is_available() else "cuda"
+# Read as `device.KIND` where it is needed, so that a test can take Metal's branches on a CPU.
+KIND: Literal["cpu", "metal", "cuda"] = (
+    "cpu" if mx.default_device() == mx.cpu else "metal" if mx.metal.is_available() else "cuda"
+)
+CACHE_SHARE = 0.1  # of the memory limit, for freed buffers that wait to be reused
 
-# Freed buffers are kept for reuse, up to this share of the memory limit. On a CPU the C library reuses them better.
-CACHE_SHARE = 0.0 if DEVICE == "cpu" else 0.1
+_ceiling: int | None = None  # bytes in use past which a `Pacer` raises
 
 
 def compiles(config: EngineConfig) -> bool:
     """On a CPU, compiling calls g++ for every kernel and gains next to nothing."""
-    return config.compile and DEVICE != "cpu"
+    return config.compile and KIND != "cpu"
 
 
 def limit_memory(limit: int) -> None:
+    """MLX's own limit only makes it wait for running work. `watch_memory` sets the one that raises."""
     mx.set_memory_limit(limit)
-    mx.set_cache_limit(int(limit * CACHE_SHARE))
-    if DEVICE == "metal":  # macOS pages out whatever is not wired
-        mx.set_wired_limit(min(limit, mx.device_info()["max_recommended_working_set_size"]))
+    mx.set_cache_limit(0 if KIND == "cpu" else int(limit * CACHE_SHARE))  # on a CPU the C library reuses buffers better
+    if KIND == "metal":  # macOS pages out whatever is not wired
+        mx.set_wired_limit(min(limit, granted_memory()))
+
+
+def granted_memory() -> int:
+    """What Metal lets a process use before the Mac swaps."""
+    return int(mx.device_info()["max_recommended_working_set_size"])
+
+
+def watch_memory(ceiling: int | None) -> None:
+    """From now on, work that takes more than `ceiling` bytes raises `OutOfMemory`, so that it is tried in less."""
+    global _ceiling
+    _ceiling = ceiling
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -30,13 +48,34 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class Pacer:
-    """Evaluates work piece by piece. Left to itself, MLX holds the temporaries of a whole pass at once."""
+    """Evaluates work bit by bit, and watches the memory that it takes. Left to itself, MLX holds the temporaries of a
+    whole pass at once."""
 
     def __init__(self) -> None:
         self._running: Any = ()
+        self._pending = 0.0
+        self._earlier_peak = mx.get_peak_memory()
 
     def __call__(self, *arrays: Any) -> None:
         """Start on these arrays and wait for those before, so that a GPU has work while Python builds the next."""
         mx.async_eval(arrays)
-        mx.eval(arrays if DEVICE == "cpu" else self._running)
-        self._running = () if DEVICE == "cpu" else arrays
+        if KIND == "cpu":
+            mx.eval(arrays)
+        else:
+            mx.eval(self._running)
+            self._running = tree_flatten(arrays)  # a copy, since the caller may go on to change its lists
+        self._pending = 0
+        self.check_memory()
+
+    def after(self, share: float, *arrays: Any) -> None:
+        """For work that comes in small shares: evaluate once they add up to 1."""
+        self._pending += share
+        if self._pending >= 1:
+            self(*arrays)
+
+    def check_memory(self) -> None:
+        """MLX's peak counts only if it was reached since this pacer was made."""
+        peak = mx.get_peak_memory()
+        used = peak if peak > self._earlier_peak else mx.get_active_memory()
+        if _ceiling is not None and used > _ceiling:
+            raise OutOfMemory(f"MLX took {size(used)} of the {size(_ceiling)} that it may use")

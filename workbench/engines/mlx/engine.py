@@ -1,5 +1,6 @@
 """The engine protocol on MLX."""
 
+import dataclasses
 import functools
 import logging
 import os
@@ -13,13 +14,14 @@ import numpy as np
 
 from workbench.config.engine import EngineConfig
 from workbench.data.packing import Pack, PackedImages
+from workbench.engines import check
 from workbench.engines.adapter import Adapter
 from workbench.engines.base import BaseEngine, Slot
 from workbench.engines.generation import Decoder
 from workbench.engines.image_features import Features
 from workbench.engines.memory import memory_limit
-from workbench.engines.mlx import LACKS_BLAS, plain
-from workbench.engines.mlx.device import DEVICE, compiles, is_out_of_memory, limit_memory
+from workbench.engines.mlx import LACKS_BLAS, device, plain
+from workbench.engines.mlx.device import compiles, is_out_of_memory, limit_memory
 from workbench.engines.mlx.fast.stack import Pass, StagedModel
 from workbench.engines.mlx.fast.tape import Tape
 from workbench.engines.mlx.generation import LibraryDecoder, copy_tokens
@@ -37,16 +39,16 @@ log = logging.getLogger(__name__)
 
 
 class MlxEngine(BaseEngine):
-    device = DEVICE
-
     def __init__(self, config: EngineConfig, folder: Path, model_config: dict[str, Any]) -> None:
         super().__init__(config, folder, model_config)
-        if DEVICE == "cpu" and LACKS_BLAS:
+        self.device = device.KIND
+        if device.KIND == "cpu" and LACKS_BLAS:
             log.warning("MLX is very slow on this CPU without OpenBLAS. Install it (Debian: libopenblas0-pthread).")
         if "MLX_RANK" in os.environ:
             group = mx.distributed.init(strict=True)
             self.worker, self.workers = group.rank(), group.size()
         limit_memory(memory_limit(config))
+        device.watch_memory(None)
         with self._guard():
             self.model = load_model(config, folder, model_config)
         self._tape = Tape()
@@ -71,13 +73,29 @@ class MlxEngine(BaseEngine):
             else:
                 self._use(Adaptation(self.model, self.config, self.architecture, adapter))
 
+    def prepare(self, longest: int, trains: bool = False) -> None:
+        super().prepare(longest, trains)
+        if trains:
+            device.watch_memory(self._memory_ceiling())
+
     def sum_over_workers(self, values: np.ndarray) -> np.ndarray:
         if self.workers == 1:
             return values
         return np.array(mx.distributed.all_sum(mx.array(values.astype(np.float32)))).astype(values.dtype)
 
     def peak_memory(self) -> int:
-        return super().peak_memory() if DEVICE == "cpu" else mx.get_peak_memory()
+        return super().peak_memory() if device.KIND == "cpu" else mx.get_peak_memory()
+
+    def _memory_ceiling(self) -> int | None:
+        """A limit that the user gave holds on any GPU. Otherwise a Mac may use all that it can without swapping, and
+        CUDA raises by itself."""
+        if device.KIND == "cpu":
+            return None
+        if self.config.memory_limit:
+            return self.plan.limit
+        if device.KIND == "metal":
+            return device.granted_memory() // self.ranks_on_device
+        return None
 
     def _use(self, method: Method) -> None:
         self._method, self._optimizer = method, method.optimizer
@@ -106,13 +124,16 @@ class MlxEngine(BaseEngine):
 
     def _backward(self, pack: Pack, fast: bool, weights: Weights, seed: int) -> Callable[[], np.ndarray]:
         seen = self._see(pack.packed_images)
+        dropout_seed = seed if self.config.dropout and not self._checking else None
         images = seen.packed_images.images if seen and self._features.trained else ()
         if fast:
-            logprobs, of_features = Pass(self._staged, pack, self.plan, seen).train(weights, seed, bool(images))
+            logprobs, of_features = Pass(self._staged, pack, self.plan, seen).train(weights, dropout_seed, bool(images))
         else:
             assert not callable(weights)
-            with self._tape.replaying(mx.random.key(seed), []):
-                modes = self.plan.recomputed(len(pack.tokens))
+            with self._tape.replaying(None if dropout_seed is None else mx.random.key(dropout_seed), []):
+                # The check is not planned for, and mlx-lm's linear attention takes megabytes for each token and layer.
+                plan = dataclasses.replace(self.plan, recompute="all") if self._checking else self.plan
+                modes = plan.recomputed(len(pack.tokens))
                 logprobs, of_features = plain.train(self.model, pack, seen, weights, self._optimizer, modes)
         if images:
             self._features.backward(images, of_features)
@@ -136,6 +157,13 @@ class MlxEngine(BaseEngine):
     def _read(self, slot: Slot) -> Arrays:
         return {name: np.array(array, order="C") for name, array in self._method.read(slot).items()}
 
+    def _take_gradient_sample(self) -> list[np.ndarray]:
+        gradients = self._optimizer.read("gradients").values()
+        sample = [gradient.flatten()[:: check.sample_stride(gradient.size)] for gradient in gradients]
+        mx.eval(sample)
+        self._optimizer.clear()
+        return [np.array(entries) for entries in sample]
+
     def _write(self, slot: Slot, arrays: Arrays) -> None:
         self._method.write(slot, {name: mx.array(array) for name, array in arrays.items()})
         self._method.refresh()
@@ -147,6 +175,7 @@ class MlxEngine(BaseEngine):
     def _release(self) -> None:
         self._optimizer.clear()
         mx.clear_cache()
+        mx.reset_peak_memory()  # or the next attempt's peak would hide below this one's
 
     @contextmanager
     def _guard(self) -> Iterator[None]:

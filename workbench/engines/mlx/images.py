@@ -13,7 +13,8 @@ from workbench.config.engine import EngineConfig
 from workbench.data.examples import ImageInput
 from workbench.data.packing import PackedImages
 from workbench.engines.image_features import Features
-from workbench.engines.mlx.device import DEVICE, Pacer
+from workbench.engines.mlx import device
+from workbench.engines.mlx.device import Pacer
 from workbench.engines.mlx.model.corrections import expect_length, wrapped
 from workbench.engines.mlx.model.parameters import differentiate
 from workbench.engines.mlx.model.towers import Tower
@@ -63,7 +64,7 @@ class MlxFeatures(Features):
     def __init__(
         self, tower: Tower, optimizer: Optimizer, config: EngineConfig, shape: VisionShape, folder: Path
     ) -> None:
-        super().__init__(config, shape, folder, DEVICE)
+        super().__init__(config, shape, folder, device.KIND)
         self._tower, self._optimizer, self._dtype, self._pace = tower, optimizer, getattr(mx, config.dtype), Pacer()
         self._weights = [one for one in optimizer.parameters.values() if part_of(one.name) != "language"]
 

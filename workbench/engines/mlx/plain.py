@@ -10,6 +10,7 @@ import numpy as np
 
 from workbench.data.packing import Pack
 from workbench.engines.memory import Recomputed
+from workbench.engines.mlx.device import Pacer
 from workbench.engines.mlx.fast.head import is_likeliest
 from workbench.engines.mlx.fast.kernels import token_logprobs
 from workbench.engines.mlx.images import EncodedImages, with_images
@@ -47,7 +48,9 @@ def train(
     with _training(model, recomputed, trained):
         inputs = [seen.features] if seen else []
         (logprobs,), of_inputs, gradients = differentiate(forward, inputs, trained, [mx.array(-weights)])
+    pacer = Pacer()
     mx.eval(logprobs, of_inputs, optimizer.add(trained, gradients))
+    pacer.check_memory()
     return logprobs, of_inputs[0] if seen else None
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from workbench.config.engine import EngineConfig
 from workbench.data.packing import Pack, PackedImages
+from workbench.engines import check
 from workbench.engines.adapter import Adapter
 from workbench.engines.base import BaseEngine, Slot
 from workbench.engines.generation import Decoder
@@ -73,9 +74,9 @@ class TorchEngine(BaseEngine):
                 self._adapters = Adapters(adapter, self._linear_layers, self._dtype, self._device.place)
                 self._parameters = self._adapters.parameters
 
-    def prepare(self, longest: int) -> None:
+    def prepare(self, longest: int, trains: bool = False) -> None:
         self._start_weights = self._parameters.snapshot() if self.start else None
-        super().prepare(longest)
+        super().prepare(longest, trains)
 
     def sum_over_workers(self, values: np.ndarray) -> np.ndarray:
         total = torch.tensor(values)
@@ -159,7 +160,7 @@ class TorchEngine(BaseEngine):
         return lambda: logprobs.cpu().numpy()
 
     def _forward(self, pack: Pack, seed: int, seen: EncodedImages | None) -> tuple[Tensor, Callable[[Tensor], None]]:
-        replayed = self._graphs.forward(pack, self.plan) if self._graphs and not seen else None
+        replayed = self._graphs.forward(pack, self.plan) if self._graphs and not (seen or self._checking) else None
         return replayed or self._stack.forward(self._batch(pack, seen), self.plan, seed)
 
     def _forward_plainly(
@@ -200,7 +201,7 @@ class TorchEngine(BaseEngine):
                 yield
 
     def _training(self) -> AbstractContextManager[None]:
-        return self._switched("training", True)
+        return nullcontext() if self._checking else self._switched("training", True)
 
     @contextmanager
     def _switched(self, name: str, value: bool) -> Iterator[None]:
@@ -214,6 +215,13 @@ class TorchEngine(BaseEngine):
 
     def _read(self, slot: Slot) -> Arrays:
         return self._parameters.read(slot)
+
+    def _take_gradient_sample(self) -> list[np.ndarray]:
+        gradients = self._parameters.views("gradients").values()
+        sample = [gradient.flatten()[:: check.sample_stride(gradient.numel())] for gradient in gradients]
+        copied = torch.cat(sample).cpu().split([len(entries) for entries in sample])
+        self._parameters.clear_gradients()
+        return [entries.numpy() for entries in copied]
 
     def _write(self, slot: Slot, arrays: Arrays) -> None:
         self._parameters.write(slot, arrays)

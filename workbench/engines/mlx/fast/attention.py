@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import mlx.core as mx
 
 from workbench.engines.memory import Plan
-from workbench.engines.mlx.device import DEVICE
+from workbench.engines.mlx import device
 from workbench.engines.mlx.fast.kernels import causal_attention
 from workbench.engines.mlx.fast.layout import Block, Chunk, assemble, bucket_unit, round_up, stacked
 
@@ -99,9 +99,9 @@ class TreeAttention:
 
 def best_block_size(plan: Plan) -> int:
     """Unless the user has set one. A CPU computes the scores above a block's diagonal too, and cuDNN stores none."""
-    if plan.config.block_size or DEVICE == "metal":
+    if plan.config.block_size or device.KIND == "metal":
         return plan.block_size
-    if DEVICE == "cpu":
+    if device.KIND == "cpu":
         return min(plan.block_size, 64)
     fused = plan.config.dtype != "float32" and plan.architecture.family not in ("gemma3", "deepseek_v3", "qwen3_5")
     return plan.chunk_size if fused else plan.block_size
@@ -112,7 +112,7 @@ def _stacked(blocks: Sequence[Block], queries: mx.array) -> list[Block]:
 
 
 def _goes_to_cudnn(queries: mx.array) -> bool:
-    return DEVICE == "cuda" and queries.dtype != mx.float32 and queries.shape[-1] <= 128
+    return device.KIND == "cuda" and queries.dtype != mx.float32 and queries.shape[-1] <= 128
 
 
 def _pad(rows: mx.array, before: int, after: int) -> mx.array:

@@ -6,7 +6,8 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from workbench.engines.mlx.device import DEVICE, Pacer
+from workbench.engines.mlx import device
+from workbench.engines.mlx.device import Pacer
 from workbench.engines.mlx.fast.kernels import token_logprobs
 from workbench.engines.mlx.fast.layout import bucket
 from workbench.engines.mlx.model.lora import multiply
@@ -57,7 +58,7 @@ class Head:
         """On a GPU the last is padded, since buffers and plans are reused only for sizes that recur."""
         for start in range(0, len(self._tokens), self._chunk_size):
             count = min(self._chunk_size, len(self._tokens) - start)
-            size = count if DEVICE == "cpu" else min(bucket(count), self._chunk_size)
+            size = count if device.KIND == "cpu" else min(bucket(count), self._chunk_size)
             rows = mx.arange(start, start + size) % len(self._tokens)
             real = mx.arange(size) < count
             yield count, [array[rows] * real if array.ndim == 1 else array[rows] for array in arrays]

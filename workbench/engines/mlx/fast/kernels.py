@@ -4,12 +4,12 @@ import math
 
 import mlx.core as mx
 
-from workbench.engines.mlx.device import DEVICE
+from workbench.engines.mlx import device
 
 
 def causal_attention(queries: mx.array, keys: mx.array, values: mx.array, scale: float, window: int | None) -> mx.array:
     """All are (tokens, heads, size), and the last query belongs to the last key."""
-    if DEVICE == "cpu":
+    if device.KIND == "cpu":
         return _attention_on_cpu(queries * scale, keys, values, window)
     heads_first = (array.swapaxes(0, 1)[None] for array in (queries, keys, values))
     window_size = window if window and window < len(keys) else -1
@@ -18,7 +18,7 @@ def causal_attention(queries: mx.array, keys: mx.array, values: mx.array, scale:
 
 
 def token_logprobs(logits: mx.array, tokens: mx.array) -> mx.array:
-    if DEVICE != "cpu":
+    if device.KIND != "cpu":
         return -mx.fast.cross_entropy(logits, tokens)
     logits = _below_zero(logits)
     return mx.take_along_axis(logits, tokens[:, None], axis=-1).squeeze(-1) - mx.log(_exp(logits).sum(-1))

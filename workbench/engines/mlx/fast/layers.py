@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from workbench.engines.mlx.device import DEVICE
+from workbench.engines.mlx import device
 from workbench.engines.mlx.fast.attention import TreeAttention
 from workbench.engines.mlx.fast.kernels import sigmoid_on_cpu, swiglu_on_cpu
 from workbench.engines.mlx.fast.linear_attention import TreeDeltaRule
@@ -74,7 +74,7 @@ class Layer:
 
     def _swiglu_mlp(self, x: mx.array) -> mx.array:
         mlp = self._module.mlp
-        if DEVICE != "cpu" or "up_proj" not in mlp:
+        if device.KIND != "cpu" or "up_proj" not in mlp:
             return mlp(x)
         gate = mlp.gate_proj(x)
         sigmoid = self._tape.keep(sigmoid_on_cpu, mx.stop_gradient(gate))

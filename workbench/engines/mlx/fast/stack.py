@@ -82,11 +82,11 @@ class Pass:
     def score(self) -> Scores:
         return self._forward([None] * len(self._staged.layers), None).score()
 
-    def train(self, weights: Weights, seed: int, to_features: bool) -> tuple[mx.array, mx.array | None]:
+    def train(self, weights: Weights, seed: int | None, to_features: bool) -> tuple[mx.array, mx.array | None]:
         """Adds the gradient. Returns the log-probabilities, and the features' gradient if that is asked for."""
         staged, first = self._staged, 0 if to_features else self._staged.first_trained
         modes = [*[None] * first, *self._plan.recomputed(len(self._pack.tokens))[first:]]
-        head = self._forward(modes, np.random.default_rng(seed) if self._plan.config.dropout else None)
+        head = self._forward(modes, None if seed is None else np.random.default_rng(seed))
         logprobs, of_targets = head.backward(
             weights(head.score().logprobs) if callable(weights) else weights, staged.optimizer
         )

@@ -12,6 +12,7 @@ import mlx.nn as nn
 from mlx_lm.models.base import create_attention_mask
 from mlx_lm.models.rope_utils import initialize_rope
 
+from workbench.engines.mlx import compat
 from workbench.models.architecture import Architecture
 from workbench.models.rope import long_rope_threshold
 
@@ -37,8 +38,9 @@ class Rope(nn.Module):
         variants = [scaling | {"long_factor": scaling["short_factor"]}, scaling] if self._threshold else [scaling]
         limit = text.get("max_position_embeddings")
         self._variants = [initialize_rope(size, base, interleaved, one or None, limit) for one in variants]
-        for variant in self._variants if scaling.get("attention_factor") else ():
-            variant.mscale = variant._scale = scaling["attention_factor"]
+        if scaling.get("attention_factor") and (self._threshold or "yarn" in scaling.values()):
+            for variant in self._variants:
+                compat.set_attention_factor(variant, scaling["attention_factor"])
 
     def expect(self, length: int, axes: mx.array | None, shift: int | mx.array) -> None:
         self._length, self._axes, self._shift = length, axes, shift

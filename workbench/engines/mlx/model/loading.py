@@ -10,6 +10,7 @@ from mlx_lm import utils
 
 from workbench.config.engine import EngineConfig
 from workbench.engines.adapter import ROUTERS
+from workbench.engines.mlx import compat
 from workbench.engines.mlx.device import is_out_of_memory
 from workbench.engines.mlx.model.corrections import correct
 from workbench.engines.mlx.model.names import Named, for_sanitize
@@ -78,7 +79,7 @@ def _build(config: EngineConfig, folder: Path, translated: dict[str, Any], archi
         changes["model_type"] = "qwen3_5"
     if architecture.vision and architecture.vision.tiled:  # mlx-lm knows SmolVLM only as the Llama inside it
         changes = text_config(translated)
-    model_class, arguments_class = utils._get_classes(translated | changes)
+    model_class, arguments_class = compat.model_classes(translated | changes)
     if config.from_scratch:
         model = model_class(arguments_class.from_dict(translated | changes))
         return _randomised(model, config.seed, text_config(translated).get("initializer_range", 0.02), architecture)

@@ -6,11 +6,11 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_unflatten
 
-from workbench.engines.mlx.device import DEVICE
+from workbench.engines.mlx import device
 from workbench.engines.mlx.fast.tape import Tape
 
 # From this many rows on, unpacking a quantized weight for a plain product beats MLX's quantized product.
-UNPACK_FROM = {"cpu": 4, "cuda": 128, "metal": math.inf}[DEVICE]
+UNPACK_FROM = {"cpu": 4, "cuda": 128, "metal": math.inf}
 
 
 class Linear(nn.Module):
@@ -75,7 +75,7 @@ def multiply(layer: nn.Module, x: mx.array, weight: mx.array) -> mx.array:
     """`x` times the transposed weight of a linear or embedding layer."""
     if "scales" not in layer:
         return x @ weight.T
-    if x.size // x.shape[-1] >= UNPACK_FROM:
+    if x.size // x.shape[-1] >= UNPACK_FROM[device.KIND]:
         return x @ unpacked(layer).astype(x.dtype).T
     return mx.quantized_matmul(x, layer.weight, layer.scales, layer.get("biases"), **_packing(layer))
 

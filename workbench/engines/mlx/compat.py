@@ -1,0 +1,34 @@
+"""All that the engine uses of mlx-lm's private names. Each has a public fallback, or fails with a clear message."""
+
+import importlib
+from importlib.metadata import version
+from typing import Any
+
+import mlx.nn as nn
+from mlx_lm import utils
+
+from workbench.errors import Failure
+
+
+def model_classes(config: dict[str, Any]) -> tuple[Any, Any]:
+    """mlx-lm's model class for a config, and the class of its arguments. Raises ValueError if it has none."""
+    if hasattr(utils, "_get_classes"):
+        return utils._get_classes(config)
+    model_type = utils.MODEL_REMAPPING.get(config["model_type"], config["model_type"])
+    try:
+        module = importlib.import_module(f"mlx_lm.models.{model_type}")
+    except ImportError:
+        raise ValueError(f"Model type {model_type} not supported.") from None
+    return module.Model, module.ModelArgs
+
+
+def set_attention_factor(rope: nn.Module, factor: float) -> None:
+    """The factor on a scaled rotary embedding's cos and sin. mlx-lm works it out, and ignores a config's own."""
+    for name in ("mscale", "_scale"):  # YaRN's, and LongRoPE's
+        if hasattr(rope, name):
+            setattr(rope, name, factor)
+            return
+    raise Failure(
+        f"mlx-lm {version('mlx-lm')} has no place for this model's attention_factor in {type(rope).__name__}. "
+        "Install the version in constraints.txt, or use --engine torch."
+    )
