@@ -1,3 +1,4 @@
+import importlib.util
 import os
 from pathlib import Path
 
@@ -8,7 +9,9 @@ from tests import THOROUGH
 from tests.tiny import make_model
 from workbench.machine import this_machine
 
-pytest_plugins = ["tests.browser", "tests.hub"]
+# The engines' tests also run on a GPU machine that has nothing of the page.
+HAS_BROWSER = all(importlib.util.find_spec(name) for name in ("gradio", "playwright"))
+pytest_plugins = ["tests.browser", "tests.hub"] if HAS_BROWSER else ["tests.hub"]
 
 # Tiny models gain nothing from threads, and the tests run side by side.
 for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file
 
 from tests.engines.reference import trained_engine
 from workbench.config.engine import EngineConfig
-from workbench.engines.memory import estimate
+from workbench.engines.planning import estimate
 from workbench.machine import GIB
 from workbench.models.architecture import FAST_FAMILIES, Architecture
 

@@ -5,11 +5,13 @@ from hypothesis import strategies as st
 
 from tests.training.helpers import random_examples
 from workbench import Example, TokenSequence, TrainConfig
+from workbench.data.packing import make_packs
 from workbench.training.batch import Batch
 
 
 def parts(examples, workers):
     engine = {"config": TrainConfig(), "pack_tokens": 10**6, "workers": workers}
+    engine["make_packs"] = lambda examples, whole: make_packs(examples, 10**6)
     return [Batch(SimpleNamespace(**engine, worker=worker), examples).packs for worker in range(workers)]
 
 

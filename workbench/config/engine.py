@@ -25,6 +25,9 @@ class MethodConfig(Settings):
         "frozen", "What else a vision-language model trains: nothing, its projector, or that and its vision tower."
     )
     bits: Literal[4, 8] | None = setting(None, "Hold the base model in 4 or 8 bits (QLoRA).")
+    quantize_embeddings: bool = setting(
+        False, "Hold the embedding and the head in those bits too. Saves memory, and changes results a little."
+    )
     start_from: str | None = setting(None, "An earlier run or an adapter folder whose weights this run starts from.")
     from_scratch: bool = setting(False, "Take only the model's config and tokenizer, and start from random weights.")
     weight_decay: float = setting(0.0, "AdamW's pull of the trained weights towards zero.", least=0, most=1)
@@ -34,6 +37,8 @@ class MethodConfig(Settings):
         super().__post_init__()
         if self.method == "full" and self.bits:
             raise InputError("--bits", "quantized weights can't be trained in full", "Drop it, or use --method lora.")
+        if self.quantize_embeddings and not self.bits:
+            raise InputError("--quantize-embeddings", "needs to know how many bits", "Add --bits 4 or --bits 8.")
         if self.from_scratch and self.method != "full":
             raise InputError("--from-scratch", "an adapter can't train random weights", "Add --method full.")
         if self.from_scratch and self.start_from:
@@ -51,10 +56,17 @@ class DeviceConfig(Settings):
     packing: Packing = setting(
         "tree", "Tree computes shared prefixes once; flat packs without sharing; off runs one example at a time."
     )
-    recompute: Recompute = setting("auto", "What is computed again in the backward pass, to save memory.")
+    recompute: Recompute = setting(
+        "auto", "What is computed again in the backward pass (gradient checkpointing), to save memory."
+    )
+    offload: bool = setting(
+        True, "On an NVIDIA card, let layer inputs and the embedding wait in main memory where needed."
+    )
     memory_limit: float | None = setting(None, "Most memory to use, in GiB. Default: a share of the device's.", above=0)
     memory_fraction: float = setting(0.85, "That share, where no limit is given.", above=0, most=1)
-    pack_tokens: int | None = setting(None, "Most tokens in one pack. Default: from the memory limit.", least=1)
+    pack_tokens: int | None = setting(
+        None, "Most tokens in one pass through the model. Default: from the memory limit.", least=1
+    )
     block_size: int | None = setting(None, "Tokens in a block of attention. Default: from the memory limit.", least=1)
     chunk_size: int | None = setting(None, "Tokens in a chunk of an MLP. Default: from the memory limit.", least=1)
     loss_chunk: int | None = setting(None, "Targets in a chunk of the loss. Default: from the memory limit.", least=1)

@@ -5,6 +5,7 @@ system ─┬─ user A ── reply A         tokens     S S S a a A A b b B B 
                    └─ reply C        segments   0 0 0 1 1 1 1 2 2 3 3 4 4    parents: -1, 0, 0, 2, 2
 """
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -32,15 +33,26 @@ class PackedImages:
         # The last place takes what is not in the run.
         rows, axes, starts, count = np.full(size + 1, -1), np.zeros((3, size + 1), np.int32), {}, 0
         for sequence, given in zip(sequences, nodes, strict=True):
-            own = np.pad(given, (0, len(sequence) - len(given)), constant_values=-1)
-            axes[:, own] = sequence.axes()
+            path = np.pad(given, (0, len(sequence) - len(given)), constant_values=-1)
+            axes[:, path] = sequence.axes()
             for image, places in sequence.placed():
-                if own[places].max() >= 0:
+                if path[places].max() >= 0:
                     if image not in starts:
                         starts[image], count = count, count + image.count
-                    rows[own[places]] = starts[image] + np.arange(image.count)
+                    rows[path[places]] = starts[image] + np.arange(image.count)
         has_axes = any(image.columns for sequence in sequences for image in sequence.images)
         return cls(tuple(starts), rows[:size], axes[:, :size] if has_axes else None)
+
+    def at(self, nodes: np.ndarray) -> "PackedImages | None":
+        """Of these tokens alone. An image is kept whole if any of them is its."""
+        rows, counts = self.rows[nodes], np.array([image.count for image in self.images], np.int64)
+        owners = np.searchsorted(np.cumsum(counts), rows[rows >= 0], "right")
+        used = np.isin(np.arange(len(counts)), owners)
+        if self.axes is None and not used.any():
+            return None
+        rows[rows >= 0] -= np.cumsum(np.where(used, 0, counts))[owners]
+        axes = None if self.axes is None else self.axes[:, nodes]
+        return PackedImages(tuple(itertools.compress(self.images, used)), rows, axes)
 
     @classmethod
     def in_prompts(cls, prompts: Sequence[TokenSequence], known: int = 0) -> "PackedImages | None":
@@ -48,14 +60,15 @@ class PackedImages:
         width = max(map(len, prompts)) - known
         ends = range(width, width * len(prompts) + 1, width)
         nodes = [
-            np.r_[np.full(known, -1), end - len(one) + known : end] for one, end in zip(prompts, ends, strict=True)
+            np.r_[np.full(known, -1), end - len(prompt) + known : end]
+            for prompt, end in zip(prompts, ends, strict=True)
         ]
         return cls.of(prompts, nodes, width * len(prompts))
 
 
 @dataclass(frozen=True, eq=False)
 class Pack:
-    """Examples for one pass through the model. A token attends to its own segment up to itself, and to its ancestors.
+    """Examples as one tree of tokens. A token attends to its own segment up to itself, and to its ancestors.
 
     Segments are in depth-first order, so a segment's descendants follow it without a gap. A target is a distinct pair
     of a node (an index into `tokens`) and the token predicted there; targets are sorted by node.
@@ -74,6 +87,11 @@ class Pack:
     @property
     def sequences(self) -> list[TokenSequence]:
         return [sequence for example in self.examples for sequence in example.sequences]
+
+    @property
+    def depth(self) -> int:
+        """How many ancestors its roots have outside it: none, unless it is a piece of a larger pack."""
+        return int(self.positions[0]) if len(self.positions) else 0
 
     def path(self, segment: int) -> list[int]:
         """The segment's ancestors from the root down, then itself."""
@@ -106,24 +124,28 @@ def make_packs(examples: Sequence[Example], budget: int, share: bool = True, who
     before: list[np.ndarray] = []
     size = 0
     for example in sorted(examples, key=lambda example: _order(_inputs(example.sequences[0]))):
-        own = [_inputs(sequence) for sequence in example.sequences]
-        added = _new_tokens(own, before, share)
+        inputs = [_inputs(sequence) for sequence in example.sequences]
+        added = _new_tokens(inputs, before, share)
         if not groups or size + added > budget:
             groups.append([])
-            size, added = 0, _new_tokens(own, [], share)
+            size, added = 0, _new_tokens(inputs, [], share)
         groups[-1].append(example)
-        size, before = size + added, own
+        size, before = size + added, inputs
     return [make_pack(group, share) for group in groups]
 
 
 def make_pack(examples: Sequence[Example], share: bool = True) -> Pack:
     sequences = [sequence for example in examples for sequence in example.sequences]
     nodes = _place([_inputs(sequence) for sequence in sequences], share)
-    size = max((int(own[-1]) + 1 for own in nodes if len(own)), default=0)
+    size = max((int(path[-1]) + 1 for path in nodes if len(path)), default=0)
 
     tokens, positions, previous = np.zeros(size, np.int32), np.zeros(size, np.int32), np.full(size, -1)
-    for own, sequence in zip(nodes, sequences, strict=True):
-        tokens[own], positions[own], previous[own[1:]] = sequence.tokens[: len(own)], np.arange(len(own)), own[:-1]
+    for path, sequence in zip(nodes, sequences, strict=True):
+        tokens[path], positions[path], previous[path[1:]] = (
+            sequence.tokens[: len(path)],
+            np.arange(len(path)),
+            path[:-1],
+        )
 
     # A segment starts at a root, at a branch, and after the node that a branch leaves from.
     branches = np.flatnonzero((previous != np.arange(size) - 1) | (positions == 0))
@@ -131,9 +153,9 @@ def make_pack(examples: Sequence[Example], share: bool = True) -> Pack:
     parents = np.searchsorted(starts, previous[starts], side="right") - 1
 
     keys = []
-    for sequence, own in zip(sequences, nodes, strict=True):
+    for sequence, path in zip(sequences, nodes, strict=True):
         trained = np.flatnonzero(sequence.trained)
-        keys.append(own[trained - 1] << 32 | sequence.tokens[trained])
+        keys.append(path[trained - 1] << 32 | sequence.tokens[trained])
     targets = np.unique(np.concatenate(keys))
     return Pack(
         examples=tuple(examples),
@@ -143,7 +165,7 @@ def make_pack(examples: Sequence[Example], share: bool = True) -> Pack:
         parents=parents,
         target_nodes=targets >> 32,
         target_tokens=targets & 0xFFFFFFFF,
-        sequence_targets=tuple(np.searchsorted(targets, own) for own in keys),
+        sequence_targets=tuple(np.searchsorted(targets, key) for key in keys),
         packed_images=PackedImages.of(sequences, nodes, size),
     )
 

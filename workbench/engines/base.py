@@ -14,14 +14,27 @@ import numpy as np
 from workbench.config.engine import EngineConfig
 from workbench.data.examples import Example, TokenSequence
 from workbench.data.packing import Pack, make_pack
-from workbench.engines import check
+from workbench.data.pieces import Tree
+from workbench.engines import check, depth_first
 from workbench.engines.adapter import Adapter, write_adapter, write_settings
 from workbench.engines.generation import Decoder, Generation, bytes_per_token
 from workbench.engines.heap import keep_freed_memory
 from workbench.engines.image_features import Features
-from workbench.engines.memory import Plan, make_plan
+from workbench.engines.memory import Plan
+from workbench.engines.planning import choose_route, make_plan, plan_packs
 from workbench.engines.prompt_cache import KeysAndValues, PromptCache
-from workbench.engines.protocol import Arrays, Chooser, Engine, OnPrefill, Prompt, Sampled, Sampling, Scores, Weights
+from workbench.engines.protocol import (
+    Arrays,
+    Chooser,
+    Engine,
+    OnPrefill,
+    Prompt,
+    Sampled,
+    Sampling,
+    Scores,
+    Traversal,
+    Weights,
+)
 from workbench.errors import InputError, OutOfMemory
 from workbench.machine import process_peak_memory
 from workbench.models.architecture import Architecture, Shapes
@@ -79,6 +92,10 @@ class BaseEngine(ABC):
     @abstractmethod
     def _backward(self, pack: Pack, fast: bool, weights: Weights, seed: int) -> Callable[[], np.ndarray]:
         """As `forward_backward`. Dropout draws from `seed`. Off the fast path, `weights` is always an array."""
+
+    def _traverse(self, plan: Plan, length: int, reference: bool) -> Traversal:
+        """For one pack on the fast path, whose pieces have at most `length` ancestors."""
+        raise NotImplementedError
 
     @abstractmethod
     def _update(self, lr: float) -> float:
@@ -162,6 +179,9 @@ class BaseEngine(ABC):
     def pack_tokens(self) -> int:
         return self.plan.pack_tokens
 
+    def make_packs(self, examples: Sequence[Example], whole: bool = True) -> list[Pack]:
+        return plan_packs(self.plan, examples, whole)
+
     def score(self, pack: Pack, reference: bool = False) -> Scores:
         if reference and self.load_reference:
             return self._reference_model.score(pack)
@@ -179,12 +199,12 @@ class BaseEngine(ABC):
         pieces = self._pieces(pack, fast)
         with self._guard():
             if fast and len(pieces) == 1:
-                return self._backward(pack, fast, weights, self._next_seed())
+                return self._train(pack, fast, weights)
             # A shared target's weight is the sum over its sequences, so only one piece may carry it.
             left = np.array(weights(self.score(pack).logprobs) if callable(weights) else weights, np.float32)
             results = []
             for piece, targets in pieces:
-                results.append((targets, self._backward(piece, fast, left[targets], self._next_seed())))
+                results.append((targets, self._train(piece, fast, left[targets])))
                 left[targets] = 0
 
         def logprobs() -> np.ndarray:
@@ -313,8 +333,20 @@ class BaseEngine(ABC):
         scores = Scores(np.zeros(count, np.float32), np.zeros(count, bool))
         with self._guard():
             for piece, targets in self._pieces(pack, fast):
-                scores.logprobs[targets], scores.likeliest[targets] = self._score(piece, fast, reference)
+                scores.logprobs[targets], scores.likeliest[targets] = self._score_tree(piece, fast, reference)
         return scores
+
+    def _score_tree(self, pack: Pack, fast: bool, reference: bool) -> Scores:
+        route = choose_route(self.plan, Tree.of(pack)) if fast else None
+        if route is None or len(route.outlines) == 1:
+            return self._score(pack, fast, reference)
+        return depth_first.score(self._traverse(route.plan, route.depth, reference), pack, route.outlines)
+
+    def _train(self, pack: Pack, fast: bool, weights: Weights) -> Callable[[], np.ndarray]:
+        route = choose_route(self.plan, Tree.of(pack), pack if callable(weights) else None) if fast else None
+        if route is None or len(route.outlines) == 1:
+            return self._backward(pack, fast, weights, self._next_seed())
+        return depth_first.train(self._traverse(route.plan, route.depth, False), pack, route, weights, self._next_seed)
 
     def _pieces(self, pack: Pack, fast: bool) -> list[tuple[Pack, np.ndarray]]:
         """The packs that really run, each with the places of its targets among the whole pack's."""

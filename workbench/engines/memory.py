@@ -1,21 +1,28 @@
-"""How much memory a run needs, and how to cut its work so that it fits. From the model's config alone."""
+"""How much memory a pass needs, and what it must recompute to fit. From the model's config alone."""
 
 import bisect
 import dataclasses
 import functools
+import os
 import typing
 from dataclasses import dataclass
 from typing import Literal
 
 from workbench.config.engine import EngineConfig
 from workbench.engines.adapter import choose_layers
-from workbench.machine import GIB, MIB, choose_dtype, choose_engine, host_memory, this_machine
-from workbench.models import model_config
+from workbench.machine import GIB, MIB, host_memory, this_machine
 from workbench.models.architecture import Architecture, LayerShape
 
-Recomputed = Literal["none", "attention", "mlp", "all"]
-_LEAST_CHUNK = 256
+# What a layer computes again in the backward pass (gradient checkpointing). "offload" is "all", with the layer's input
+# waiting in main memory.
+Recomputed = Literal["none", "attention", "mlp", "all", "offload"]
+DEPTH_FIRST_ENGINES: tuple[str, ...] = ()
+LEAST_CHUNK = 256
+MOST_ANCESTORS_AT_ONCE = 8192  # in one call of an attention kernel on PyTorch
 _PLANNED_SHARE = 0.95  # of the limit, since the estimate may be a little low
+_OFFLOADED_SHARE = 0.4  # of main memory
+# Up to this many tokens times a layer's weights, a large card finishes a layer sooner than Python launches it.
+_LAUNCH_BOUND = 2.5e11
 
 
 @dataclass(frozen=True)
@@ -49,46 +56,132 @@ class Plan:
     longest: int
     limit: int  # bytes
     recompute: str
-    pack_tokens: int
+    pack_tokens: int  # the most in one pass
     block_size: int
     chunk_size: int
     loss_chunk: int
+    ancestor_bytes: int = 0  # set aside for the keys, values and states of a depth-first traversal
 
     @property
     def room(self) -> float:
         return self.limit * _PLANNED_SHARE
 
+    @property
+    def plain(self) -> bool:
+        """Whether each sequence goes through the library's own forward pass."""
+        return self.config.packing == "off" or not self.architecture.has_fast_path
+
+    @property
+    def depth_first(self) -> bool:
+        """Whether a pack may be larger than a pass."""
+        return not self.plain and self.config.engine in DEPTH_FIRST_ENGINES
+
+    @property
+    def enough_tokens(self) -> int:
+        """A larger pass is no faster for each token."""
+        return max(self.longest, 4096 if self._on_cpu else 16384)
+
+    @functools.cached_property
+    def least_efficient(self) -> int:
+        """A pass over fewer tokens takes about as long: it waits for launches, or for the weights to be read."""
+        if not self._on_cuda:
+            return LEAST_CHUNK // 2
+        layer = self.architecture.layers[0]
+        return int(_LAUNCH_BOUND / (layer.experts + sum(rows * columns for rows, columns in _linear_shapes(layer))))
+
+    @functools.cached_property
+    def offloads_embedding(self) -> bool:
+        """An embedding that is not also the head is read a row at a time, so where memory is short, it leaves."""
+        if not self._may_offload or self.architecture.tied or self.config.method == "full":
+            return False
+        return not self.config.quantize_embeddings and self._is_short_of_memory
+
     def recomputed(self, tokens: int) -> tuple[Recomputed, ...]:
-        """What each layer computes again, for a pack of this size. `auto` recomputes as few layers as will fit."""
+        """What each layer computes again, for a pass of this size. `auto` recomputes as few layers as will fit, and
+        then offloads as few."""
         layers = self.architecture.layers
-        if self.recompute != "auto":
+        if self.recompute not in ("auto", "all"):
             return tuple(_recomputed(self.recompute, index, layer) for index, layer in enumerate(layers))
 
-        def first(count: int) -> tuple[Recomputed, ...]:
-            return tuple("all" if index < count else "none" for index in range(len(layers)))
+        def fits(leanness: int) -> bool:
+            return self._bytes(tokens, self._modes(leanness)) <= self.room
 
-        def fits(count: int) -> bool:
-            return self._bytes(tokens, first(count)) <= self.room
-
-        return first(0 if fits(0) else bisect.bisect_left(range(len(layers)), True, key=fits))
+        choices = range(0 if self.recompute == "auto" else len(layers), self._most_leanness(tokens))
+        return self._modes(choices.start + (0 if fits(choices.start) else bisect.bisect_left(choices, True, key=fits)))
 
     def peak(self, tokens: int) -> int:
-        """Bytes, for a pack of this size."""
+        """Bytes, for a pass of this size."""
         return self._bytes(tokens, self.recomputed(tokens))
+
+    def least_peak(self, tokens: int) -> int:
+        """The same, with as much recomputed as the settings allow."""
+        if self.recompute not in ("auto", "all"):
+            return self.peak(tokens)
+        return self._bytes(tokens, self._modes(self._most_leanness(tokens)))
+
+    def with_ancestors(self, depth: int, states: int) -> "Plan":
+        """With room for `depth` tokens' keys and values, for so many recurrent states, and for their gradients."""
+        if not depth:
+            return self
+        layers, size = self.architecture.layers, _number_size(self.config)
+        stacks = 2 * depth * sum(layer.key_value_width for layer in layers) * size
+        recurrent = (states + 2) * sum(layer.state_size for layer in layers) * 4
+        # The running layer's kernel holds each key's and value's gradient once for each query head.
+        at_once = min(depth, MOST_ANCESTORS_AT_ONCE) if self.config.engine == "torch" else depth
+        widest = max((layer.attention_width for layer in layers if layer.key_value_width), default=0)
+        return dataclasses.replace(self, ancestor_bytes=stacks + recurrent + at_once * widest * size // 2)
 
     def leaner(self) -> "tuple[Plan, str] | None":
         """The next plan to try after running out of memory, and what it changes."""
         if self.pack_tokens > self.longest:
             tokens = max(self.longest, self.pack_tokens // 2)
-            return dataclasses.replace(self, pack_tokens=tokens), f"packs of at most {tokens} tokens"
+            return dataclasses.replace(self, pack_tokens=tokens), f"passes of at most {tokens} tokens"
         if self.recompute != "all":
             return dataclasses.replace(self, recompute="all"), "recomputing every layer"
-        if max(self.chunk_size, self.block_size, 4 * self.loss_chunk) > _LEAST_CHUNK:
-            size = max(_LEAST_CHUNK, self.chunk_size // 4)
+        if max(self.chunk_size, self.block_size, 4 * self.loss_chunk) > LEAST_CHUNK:
+            size = max(LEAST_CHUNK, self.chunk_size // 4)
             block, loss = min(size, self.block_size), min(size // 4, self.loss_chunk)
             smaller = dataclasses.replace(self, chunk_size=size, block_size=block, loss_chunk=loss)
             return smaller, f"chunks of {size} tokens"
+        if self.depth_first and self.pack_tokens > LEAST_CHUNK:
+            tokens = max(LEAST_CHUNK, self.pack_tokens // 4)
+            return dataclasses.replace(self, pack_tokens=tokens), f"passes of at most {tokens} tokens"
         return None
+
+    def _modes(self, leanness: int) -> tuple[Recomputed, ...]:
+        """Each step of leanness recomputes one more layer, and once all are, offloads one more."""
+        count = len(self.architecture.layers)
+        return tuple(
+            "offload" if index < leanness - count else "all" if index < leanness else "none" for index in range(count)
+        )
+
+    def _most_leanness(self, tokens: int) -> int:
+        count = len(self.architecture.layers)
+        if not self._may_offload:
+            return count
+        main_memory = _OFFLOADED_SHARE * host_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        layer_input = max(tokens, 1) * self.architecture.hidden * _number_size(self.config)
+        return count + min(count, int(main_memory // layer_input))
+
+    @property
+    def _on_cpu(self) -> bool:
+        return this_machine().on_cpu(self.config.engine)
+
+    @property
+    def _on_cuda(self) -> bool:
+        return this_machine().device == "cuda" and not self._on_cpu
+
+    @property
+    def _may_offload(self) -> bool:
+        """Only an NVIDIA card has a memory of its own."""
+        return self.config.offload and self.config.engine == "torch" and self._on_cuda and not self.plain
+
+    @property
+    def _is_short_of_memory(self) -> bool:
+        """From the run's sizes alone, so that every plan derived from this one gives the same answer."""
+        layers, size = self.architecture.layers, _number_size(self.config)
+        kept = sum(4 * self.architecture.hidden + layer.attention_width + 2 * layer.mlp_width for layer in layers)
+        return self._resident_bytes + self.longest * kept * size > self.room
 
     @functools.cached_property
     def trainable_parameters(self) -> int:
@@ -105,116 +198,90 @@ class Plan:
         }
         # Other families' layers have names that only the loaded model knows.
         config = self.config if self.architecture.has_fast_path else self.config.replace(targets=())
-        magnitude = self.config.method == "dora"
         chosen = choose_layers(shapes, config).values()
-        return sum(self.config.rank * (outputs + inputs) + magnitude * outputs for outputs, inputs in chosen)
+        magnitudes = sum(outputs for outputs, _ in chosen) if self.config.method == "dora" else 0
+        return magnitudes + sum(self.config.rank * (outputs + inputs) for outputs, inputs in chosen)
 
     def _parameters(self) -> tuple[int, int, int]:
         """In embeddings, linear layers and stacked experts."""
         shape = self.architecture
         linear = sum(rows * columns for layer in shape.layers for rows, columns in _linear_shapes(layer))
-        return shape.vocabulary * shape.hidden * (2 - shape.tied), linear, sum(layer.experts for layer in shape.layers)
+        embeddings = shape.vocabulary * shape.hidden * (1 if shape.tied else 2)
+        return embeddings, linear, sum(layer.experts for layer in shape.layers)
 
     @property
     def _habits(self) -> _Habits:
-        return _HABITS[self.config.engine, this_machine().on_cpu(self.config.engine)]
+        return _HABITS[self.config.engine, self._on_cpu]
 
     @functools.cached_property
     def _fixed_bytes(self) -> float:
+        embedding = self.architecture.vocabulary * self.architecture.hidden * _number_size(self.config)
+        return self._resident_bytes + self.ancestor_bytes - (embedding if self.offloads_embedding else 0)
+
+    @functools.cached_property
+    def _resident_bytes(self) -> float:
+        """The weights, what is trained with its optimizer, and the libraries."""
         config, size = self.config, _number_size(self.config)
         embeddings, linear, experts = self._parameters()
         bits = self.architecture.bits or config.bits
         quantized = (bits + 0.5) / 8 if bits else size
         expert = quantized if config.engine == "mlx" or self.architecture.torch_quantizes_experts else size
-        weights = embeddings * size + linear * quantized + experts * expert
+        weights = (
+            embeddings * (quantized if config.quantize_embeddings else size) + linear * quantized + experts * expert
+        )
         # Masters, gradients and two moments in float32. In bf16 the weights have a copy, and on PyTorch the gradients.
         copies = 0 if size == 4 else 2 if config.engine == "mlx" else 4
         trained = self.trainable_parameters * (16 + copies)
-        seeing = self.architecture.vision.held_bytes(config, self.limit) if self.architecture.vision else 0
+        images = self.architecture.vision.held_bytes(config, self.limit) if self.architecture.vision else 0
         process = self._habits.libraries + (self._habits.quantizer if bits else 0)
-        return process + trained + seeing + (0 if config.method == "full" else weights)
+        return process + trained + images + (0 if config.method == "full" else weights)
 
     def _bytes(self, tokens: int, modes: tuple[Recomputed, ...]) -> int:
         config, shape, habits = self.config, self.architecture, self._habits
-        size, hidden = _number_size(config), shape.hidden
-        plain = config.packing == "off" or not shape.has_fast_path
-        fused = config.method == "lora" and not config.dropout and not plain
-        kept = layers = tower = 0.0
+        size = _number_size(config)
+        kept = layers = tower = 0.0  # `kept` is numbers for each token; the others are bytes
         if shape.vision:  # a pack's features, and their gradient
-            kept = 2 * len(shape.vision.taps) * hidden
-            tower = shape.vision.working_bytes(config, self.longest, this_machine().on_cpu(config.engine))
+            kept = 2 * len(shape.vision.taps) * shape.hidden
+            tower = shape.vision.working_bytes(config, self.longest, self._on_cpu)
+        if "offload" in modes:  # one input on its way to or from main memory
+            kept += shape.hidden
         last = config.layers if config.vision == "frozen" else None
         for layer, mode in list(zip(shape.layers, modes, strict=True))[-(last or len(modes)) :]:
-            attention = (2 * hidden + layer.attention_width) * (1 if fused else 2)
-            mlp = (2 * hidden + 2 * layer.mlp_width) * (1 if fused else 2.2)
-            kept += {"none": attention + mlp, "attention": hidden + mlp, "mlp": attention + hidden, "all": hidden}[mode]
-            chunk = tokens if plain else min(tokens, self.chunk_size)
-            matrix = 2 * layer.mlp_width * hidden if shape.bits or config.bits else 0
-            whole = tokens * (attention * (mode in ("attention", "all")) + 2 * hidden) * habits.working
-            chunked = (chunk * mlp * (mode in ("mlp", "all")) + matrix) * habits.chunked
-            backward = max(
-                tokens * 3 * layer.attention_width * habits.working, chunk * 4 * layer.mlp_width * habits.chunked
-            )
+            more_kept, working = self._layer_numbers(layer, mode, tokens)
+            kept += more_kept
             # By a layer's turn in the backward pass, those above it have freed what they kept.
-            layers = max(layers, (tokens * kept * habits.kept + whole + chunked + backward) * size)
-        rows, logit = min(tokens, self.longest if plain else self.loss_chunk), habits.logits + (2 if size == 2 else 0)
-        loss = rows * shape.vocabulary * (logit + 8 * plain) + 3 * tokens * hidden * size
+            layers = max(layers, (tokens * kept * habits.kept + working) * size)
+        rows = min(tokens, self.longest if self.plain else self.loss_chunk)
+        logit = habits.logits + (2 if size == 2 else 0) + (8 if self.plain else 0)
+        loss = rows * shape.vocabulary * logit + 3 * tokens * shape.hidden * size
         language = max(layers, tokens * kept * size * habits.kept + loss)
         # A checkpoint copies the weights and both moments to main memory, which only an NVIDIA card doesn't share.
         saving = 0 if this_machine().device == "cuda" else habits.saving * self.trainable_parameters
-        return int(self._fixed_bytes + max(language, tower, saving))
+        return int(self._fixed_bytes + max(language, tower, saving - self.ancestor_bytes))
 
-
-@dataclass(frozen=True)
-class Estimate:
-    bytes: int
-    limit: int
-    trainable_parameters: int
-    plan: Plan
-
-
-def estimate(config: EngineConfig, longest: int, step_tokens: int | None = None) -> Estimate:
-    """The peak memory of training on sequences up to `longest`, in steps that compute up to `step_tokens`."""
-    engine = choose_engine(config.engine)
-    config = config.replace(engine=engine, dtype=choose_dtype(config.dtype, engine))
-    plan = make_plan(config, Architecture.from_config(model_config(config.model)), longest)
-    tokens = max(longest, min(plan.pack_tokens, step_tokens or plan.pack_tokens))
-    plain = config.packing == "off" or not plan.architecture.has_fast_path
-    return Estimate(plan.peak(longest if plain else tokens), plan.limit, plan.trainable_parameters, plan)
+    def _layer_numbers(self, layer: LayerShape, mode: Recomputed, tokens: int) -> tuple[float, float]:
+        """What a layer keeps of each token for its backward pass, and what it needs in all while that runs."""
+        config, hidden, habits = self.config, self.architecture.hidden, self._habits
+        fused = config.method == "lora" and not config.dropout and not self.plain
+        attention = (2 * hidden + layer.attention_width) * (1 if fused else 2)
+        mlp = (2 * hidden + 2 * layer.mlp_width) * (1 if fused else 2.2)
+        kept = {"none": attention + mlp, "attention": hidden + mlp, "mlp": attention + hidden, "all": hidden}
+        chunk = tokens if self.plain else min(tokens, self.chunk_size)
+        whole = tokens * (2 * hidden + (0 if mode in ("none", "mlp") else attention))
+        chunked = 0 if mode in ("none", "attention") else chunk * mlp
+        if self.architecture.bits or config.bits:  # one matrix at a time is dequantized
+            chunked += 2 * layer.mlp_width * hidden
+        gradients = max(
+            tokens * 3 * layer.attention_width * habits.working, chunk * 4 * layer.mlp_width * habits.chunked
+        )
+        return kept.get(mode, 0), whole * habits.working + chunked * habits.chunked + gradients
 
 
 def memory_limit(config: EngineConfig) -> int:
+    """Bytes that a run may take of its device."""
     machine = this_machine()
     memory = host_memory() if machine.on_cpu(config.engine) else machine.memory
     return int(config.memory_limit * GIB if config.memory_limit else memory * config.memory_fraction)
-
-
-def make_plan(config: EngineConfig, architecture: Architecture, longest: int, sharing: int = 1) -> Plan:
-    """The fastest plan that fits, or else the leanest. `config` names its engine and dtype, and `sharing`
-    processes have the device between them."""
-    on_cpu = this_machine().on_cpu(config.engine)
-    limit = memory_limit(config) // sharing
-    # Past these sizes nothing gets faster.
-    chunk, enough = (2048, 4096) if on_cpu else (16384, 16384)
-    while True:
-        loss_chunk = config.loss_chunk or min(chunk // 4, 1024)
-        sizes = config.block_size or min(chunk, 1024), config.chunk_size or chunk, loss_chunk
-        plan = Plan(config, architecture, longest, limit, config.recompute, longest, *sizes)
-        if chunk == _LEAST_CHUNK or plan.peak(max(longest, chunk)) <= plan.room:
-            break
-        chunk //= 2
-    if config.pack_tokens:
-        return dataclasses.replace(plan, pack_tokens=config.pack_tokens)
-    # A prefix is computed again in every pack, so a few sequences in one pack are worth some recomputation.
-    worth_sharing = 4 * longest if config.packing == "tree" else longest
-    fastest = dataclasses.replace(plan, recompute="none" if config.recompute == "auto" else config.recompute)
-    return dataclasses.replace(plan, pack_tokens=max(_most_tokens(fastest, enough), _most_tokens(plan, worth_sharing)))
-
-
-def _most_tokens(plan: Plan, wanted: int) -> int:
-    lengths = range(plan.longest, max(wanted, plan.longest) + 1)
-    fitting = bisect.bisect_right(lengths, plan.room, key=plan.peak)
-    return lengths[max(fitting - 1, 0)]
 
 
 def _recomputed(choice: str, index: int, layer: LayerShape) -> Recomputed:

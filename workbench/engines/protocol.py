@@ -8,10 +8,13 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from workbench.config.engine import EngineConfig
-from workbench.data.examples import TokenSequence
+from workbench.data.examples import Example, TokenSequence
 from workbench.data.packing import Pack
+from workbench.data.pieces import Piece
 
-# One weight for each of a pack's targets, or a function from the targets' log-probabilities to them.
+# One weight for each of a pack's targets, or a function from the targets' log-probabilities to them. The function is
+# called for each piece of a large pack, with NaN for the targets not yet scored. Weights are read only of targets whose
+# examples are scored in full.
 Weights = np.ndarray | Callable[[np.ndarray], np.ndarray]
 # Arrays under names that are the same on both engines.
 Arrays = dict[str, np.ndarray]
@@ -57,6 +60,17 @@ OnPrefill = Callable[[Prefill], None]
 Chooser = Callable[[np.ndarray], int]
 
 
+class Traversal(Protocol):
+    """One pack's pieces, depth first. It holds each layer's keys and values, or states, along the current path."""
+
+    def forward(self, piece: Piece, seed: int | None) -> Callable[[], Scores]:
+        """Keep what later pieces need of the spine, and nothing else. Without a seed there is no dropout."""
+
+    def backward(self, piece: Piece, weights: Weights, seed: int) -> Callable[[], np.ndarray]:
+        """As `Engine.forward_backward`. It takes up the gradients that later pieces have left for its spine, and adds
+        to those of its ancestors."""
+
+
 class Engine(Protocol):
     """A model on a device. Any method may raise `OutOfMemory`."""
 
@@ -67,7 +81,10 @@ class Engine(Protocol):
 
     @property
     def pack_tokens(self) -> int:
-        """The budget for `make_packs`."""
+        """The most tokens in one pass. A larger pack is taken piece by piece."""
+
+    def make_packs(self, examples: Sequence[Example], whole: bool = True) -> list[Pack]:
+        """As few packs as will fit, usually one. Unless `whole`, an example's sequences may go to different ones."""
 
     def score(self, pack: Pack, reference: bool = False) -> Scores:
         """The reference is the model as it was at the start: the base model, or with the `start_from` adapter."""

@@ -50,7 +50,7 @@ class Batch:
 
     def _cut(self) -> None:
         self._budget = self.engine.pack_tokens
-        packs = make_packs(self._own, self._budget, self._share, self._whole)
+        packs = self.engine.make_packs(self._own, self._whole)
         self.packs = [pack for pack in packs if len(pack.target_nodes)]
 
     def _own_part(self, examples: list[Example]) -> Sequence[Example]:

@@ -1,4 +1,7 @@
-"""The PyTorch engine: transformers' modules, run by our own loop over their layers."""
+"""The PyTorch engine: transformers' modules, run by our own loop over their layers.
+
+What is set here must be set before PyTorch first allocates memory on a device.
+"""
 
 import os
 from pathlib import Path
@@ -6,3 +9,8 @@ from pathlib import Path
 # Huge pages for large tensors take a tenth or more off a step on a CPU. PyTorch reads this at its first allocation.
 if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+
+# macOS 26 ends GPU work that runs long while the display is on ("Impacting Interactivity"), unless this is set.
+os.environ.setdefault("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1")
+# Above this share of what Metal grants, MPS frees cached buffers. Its default is 1.4, and no limit may lie below it.
+os.environ.setdefault("PYTORCH_MPS_LOW_WATERMARK_RATIO", "0.7")

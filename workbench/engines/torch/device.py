@@ -1,4 +1,4 @@
-"""The device, its memory, and the other workers."""
+"""The device, its memory, and the other ranks."""
 
 import os
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ class Device:
             self.place = torch.device("mps")
             # By default MPS may take 1.7 times what Metal grants, and the whole Mac then swaps.
             granted = torch.mps.recommended_max_memory()
-            low = float(os.environ.setdefault("PYTORCH_MPS_LOW_WATERMARK_RATIO", "0.7"))
+            low = float(os.environ["PYTORCH_MPS_LOW_WATERMARK_RATIO"])
             torch.mps.set_per_process_memory_fraction(max(low, min(1.0, self._limit / granted)))
         elif this_machine().device == "cuda":
             raise Failure(
@@ -73,9 +73,9 @@ class Device:
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
             return 0, 1
         if not dist.is_initialized():
-            # NCCL needs a card for each worker.
-            own_cards = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-            dist.init_process_group("cpu:gloo,cuda:nccl" if own_cards else "gloo")
+            # NCCL needs a card for each rank.
+            enough_cards = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            dist.init_process_group("cpu:gloo,cuda:nccl" if enough_cards else "gloo")
         return dist.get_rank(), dist.get_world_size()
 
 

@@ -11,7 +11,8 @@ from typing import Any
 from workbench import units
 from workbench.config.settings import flag
 from workbench.config.train import TrainConfig
-from workbench.engines.memory import Estimate, estimate, memory_limit
+from workbench.engines.memory import memory_limit
+from workbench.engines.planning import Estimate, estimate
 from workbench.errors import InputError
 from workbench.machine import GIB, choose_dtype, choose_engine, this_machine
 from workbench.models import length_limit, model_folder

@@ -70,7 +70,14 @@ class Objective:
         return dict(zip(("loss", *self.figures), summed.tolist(), strict=True))
 
     def _weigh(self, batch: Batch, pack: Pack, logprobs: np.ndarray) -> np.ndarray:
-        return pack.collect([weight for term in self._terms(batch, pack, logprobs) for weight in term.weights])
+        weights: list[np.ndarray | float] = []
+        for example, found in by_example(pack, logprobs):
+            if any(np.isnan(values).any() for values in found):  # it lies in a piece that the engine has yet to reach
+                weights += [0.0] * len(found)
+            else:
+                with np.errstate(over="ignore", invalid="ignore"):
+                    weights += self.term(example, found, batch).weights
+        return pack.collect(weights)
 
     def _terms(self, batch: Batch, pack: Pack, logprobs: np.ndarray) -> Iterator[Term]:
         for example, own in by_example(pack, logprobs):
