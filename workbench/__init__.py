@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from workbench.training.loop import Trainer
     from workbench.training.objectives.base import Objective, Term
 
+__version__ = "0.2.0"
 __all__ = [
     "Chat",
     "Example",

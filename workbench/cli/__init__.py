@@ -7,9 +7,9 @@ import os
 import sys
 from collections.abc import Sequence
 from types import ModuleType
-from typing import Any, NoReturn
 
-from workbench import legacy
+from workbench import __version__, legacy
+from workbench.cli.parser import Parser
 from workbench.errors import Failure, InputError
 
 COMMANDS = {
@@ -33,17 +33,9 @@ COMMANDS = {
 }
 
 
-class _Parser(argparse.ArgumentParser):
-    def __init__(self, **options: Any) -> None:
-        options["allow_abbrev"] = False  # a new flag would break a script that abbreviates
-        super().__init__(**options)
-
-    def error(self, message: str) -> NoReturn:
-        raise InputError(self.prog, message, f"See `{self.prog} --help`.")
-
-
 def parse(words: Sequence[str]) -> argparse.Namespace:
-    parser = _Parser(prog="workbench", description="From your own data to a tuned language model.")
+    parser = Parser(prog="workbench", description="From your own data to a tuned language model.")
+    parser.add_argument("--version", action="version", version=f"workbench {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")

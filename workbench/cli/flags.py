@@ -6,6 +6,7 @@ from collections.abc import Collection
 from typing import Any
 
 from workbench.config.settings import Setting, Settings, describe, flag
+from workbench.errors import InputError
 
 
 def add_settings(parser: argparse.ArgumentParser, group: type[Settings], only: Collection[str] | None = None) -> None:
@@ -23,8 +24,8 @@ def add_settings(parser: argparse.ArgumentParser, group: type[Settings], only: C
             options["type"] = functools.partial(_checked, setting)
         if setting.repeated:
             text += " May be repeated."
-        elif setting.default not in (None, "", False):
-            text += f" Default: {setting.default}."
+        if "Default" not in text and setting.default != "":
+            text += f" Default: {_shown(setting.default)}."
         sections[setting.group].add_argument(
             flag(name), default=argparse.SUPPRESS, help=text.replace("%", "%%"), **options
         )
@@ -35,6 +36,16 @@ def given_settings(arguments: argparse.Namespace, group: type[Settings]) -> dict
     return {name: value for name, value in vars(arguments).items() if name in describe(group)}
 
 
+def _shown(default: Any) -> str:
+    if isinstance(default, bool):
+        return "on" if default else "off"
+    if isinstance(default, tuple):
+        return ", ".join(map(str, default)) or "none"
+    return "none" if default is None else str(default)
+
+
 def _checked(setting: Setting, text: str) -> str:
+    if setting.name == "method" and text.lower() == "qlora":
+        raise InputError("--method", "QLoRA is LoRA on a quantized model", "Give --method lora --bits 4.")
     setting.parse(text)
     return text

@@ -1,5 +1,6 @@
 """What a run starts from: another run's result, or its own last checkpoint under changed settings."""
 
+import logging
 import os
 import shutil
 from collections.abc import Iterator, Mapping
@@ -9,6 +10,7 @@ from typing import Any
 
 from workbench import legacy
 from workbench.config.engine import DeviceConfig
+from workbench.config.files import read_config
 from workbench.config.settings import describe, flag
 from workbench.config.train import CheckpointConfig, TrainConfig
 from workbench.engines.adapter import is_adapter, read_adapter, read_settings
@@ -19,6 +21,8 @@ from workbench.runs.execution.ranks import follows, stand_in
 from workbench.runs.store.folder import Run, runs_folder
 from workbench.storage import new_folder
 from workbench.training.schedule import reopened
+
+log = logging.getLogger(__name__)
 
 CHANGEABLE = ("steps", "epochs", "workers", "data", "val_data", *describe(CheckpointConfig), *describe(DeviceConfig))
 
@@ -33,7 +37,12 @@ def settings_in(file: str | None) -> TrainConfig:
     if file and Path(file).name == "config.json":
         with suppress(InputError):
             return settings_of(Run.find(Path(file).absolute().parent))
-    return TrainConfig.load(file) if file else TrainConfig()
+    if not file:
+        return TrainConfig()
+    config, notices = read_config(file)
+    for notice in notices:
+        log.warning(notice)
+    return config
 
 
 def resolve_start(config: TrainConfig) -> TrainConfig:
