@@ -17,6 +17,7 @@ OLD_NAMES = {
     "image_tokens": "picture_tokens",
     "images": "pictures",
     "metrics": "figures",
+    "quantization": "quantisation",
     "sample_image": "sample_picture",
 }
 _CURRENT_NAMES = {old: current for current, old in OLD_NAMES.items()}

@@ -10,7 +10,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from workbench import units
+from workbench import legacy, units
 from workbench.engines.memory import memory_limit
 from workbench.machine import GIB, this_machine
 from workbench.runs.store.manage import figure
@@ -65,7 +65,7 @@ class Report:
     framework: tuple[Effect, ...]
 
     def to_dict(self) -> dict[str, Any]:
-        return dataclasses.asdict(self)
+        return legacy.both_keys(dataclasses.asdict(self))
 
     def tables(self) -> list[Table]:
         headers = ("Cell", "Model", "Length", "Tokens/s", "Peak memory", "Val loss before", "after", "Outcome")
