@@ -99,3 +99,13 @@ def test_a_long_text_becomes_documents_that_predict_each_token_once():
     renderer = RENDERERS["qwen2_5"]
     assert max(map(len, pieces)) <= 256 and all(renderer.decode(one.tokens).endswith("\n") for one in pieces[:-1])
     assert renderer.decode(np.concatenate([one.tokens[one.trained] for one in pieces])) == text[1:] + "</s>"
+
+
+def test_windows_of_one_turn_never_render_the_rest_of_the_log(monkeypatch):
+    renderer, rendered = RENDERERS["qwen2_5"], []
+    lay_out = renderer.lay_out
+    monkeypatch.setattr(
+        renderer, "lay_out", lambda messages, *rest: rendered.append(messages) or lay_out(messages, *rest)
+    )
+    assert len(tokenized(log([9000] * 60), 1100).examples) == 60
+    assert max(map(len, rendered)) < 16

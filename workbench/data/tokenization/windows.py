@@ -62,7 +62,7 @@ class Windows:
         while done < len(wanted):
             first = wanted[done]
             squeeze = self._squeeze_for(first)
-            size = self._most_that_fit(first, wanted[done:], squeeze, size)
+            size = self._most_that_fit(wanted, done, squeeze, size)
             while True:
                 window, tools = self._window(first, wanted[done + size - 1], squeeze)
                 sequences, changes = self._encode(list(window.values()), tools)
@@ -91,18 +91,22 @@ class Windows:
                 roomy.append(squeeze)
         return roomy[0] if roomy else squeezes[-1]
 
-    def _most_that_fit(self, first: int, ends: list[int], squeeze: _Squeeze, guess: int) -> int:
-        """Search outwards from the guess, so that the cost doesn't grow with the length of the log."""
-        fits, too_many, step = 1, len(ends) + 1, 1
+    def _most_that_fit(self, turns: list[int], start: int, squeeze: _Squeeze, guess: int) -> int:
+        """How many of `turns[start:]` fit into a window, and at least one.
+
+        The search doubles its stride outwards from the guess, and halves the gap only once it has overshot. So it never
+        renders much more than a window, however long the log is.
+        """
+        fits, too_many, stride = 1, len(turns) - start + 1, 1
+        size = min(max(guess, 2), too_many - 1)
         while fits + 1 < too_many:
-            size = guess if fits < guess < too_many else (fits + too_many) // 2
-            if guess >= too_many > len(ends):
-                size = len(ends)
-            if len(self._last_reply(first, ends[size - 1], squeeze)) <= self.limit:
-                fits, guess = size, size + step
+            if len(self._last_reply(turns[start], turns[start + size - 1], squeeze)) <= self.limit:
+                fits, size = size, size + stride
             else:
-                too_many, guess = size, size - step
-            step *= 2
+                too_many, size = size, size - stride
+            if not fits < size < too_many:
+                size = (fits + too_many) // 2
+            stride *= 2
         return fits
 
     def _last_reply(self, first: int, last: int, squeeze: _Squeeze) -> TokenSequence:
