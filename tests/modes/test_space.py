@@ -4,6 +4,7 @@ from importlib.metadata import version
 
 import yaml
 
+from tests.hub import Repo
 from workbench.cli import main
 
 
@@ -29,3 +30,12 @@ def test_bad_places_get_one_message(tmp_path, capsys):
     ]:
         assert main(["space", *flags]) == 2 and message in capsys.readouterr().err
     assert [path.name for path in tmp_path.iterdir()] == ["mine"]
+
+
+def test_a_free_account_is_told_what_a_new_space_needs_and_updates_one_that_exists(hub, capsys):
+    hub.paid_plan = False
+    assert main(["space", "--repo", "demo"]) == 2
+    assert "A new Gradio Space needs PRO" in capsys.readouterr().err and not hub.repos
+    space = hub.repos["spaces/ada/demo"] = Repo(private=True)
+    assert main(["space", "--repo", "demo"]) == 0
+    assert "app.py" in space.files

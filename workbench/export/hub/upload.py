@@ -29,6 +29,7 @@ RETRY_WAITS = (1, 4, 15)  # seconds
 LONGEST_WAIT = 300  # the window of the Hub's rate limits
 # Left beside new weights, these would make a library load the old model, or a mix of both.
 _LOADED_WITH_WEIGHTS = re.compile(r"[^/]*\.safetensors(\.index\.json)?|(adapter_)?config\.json")
+_BILLING = "See the account's plan and storage at https://huggingface.co/settings/billing."
 _NEW_TOKEN = "Make one with write access at https://huggingface.co/settings/tokens"
 
 
@@ -78,7 +79,7 @@ def upload_folder(
         fix = "Take them out, or add --allow-findings if they are harmless."
         raise InputError(repo, f"the upload holds likely secrets or home paths ({'; '.join(found)})", fix)
 
-    with _explained(repo), ExitStack() as opened:
+    with _explained(repo, repo_type), ExitStack() as opened:
         stale = _make_room(api, repo, repo_type, destination, {file.name for file in files})
         readers = [opened.enter_context(_WatchedReader(file)) for file in files]
         operations: list[Any] = [CommitOperationDelete(name) for name in stale]
@@ -128,9 +129,9 @@ def _make_room(api: HfApi, repo: str, repo_type: RepoType, destination: Destinat
         _patiently(lambda: api.create_repo(repo, repo_type=repo_type, private=not destination.public, space_sdk=sdk))
         return []
     except HfHubHTTPError as error:
-        # A token may be allowed to write to a repository that it would not be allowed to create.
+        # An account may write to a repository that its token (403) or its plan (402) would not let it create.
         status = error.response.status_code
-        if status != 409 and not (status == 403 and api.repo_exists(repo, repo_type=repo_type)):
+        if status != 409 and not (status in (402, 403) and api.repo_exists(repo, repo_type=repo_type)):
             raise
     existing: Any = _patiently(lambda: api.repo_info(repo, repo_type=repo_type))
     if existing.private == destination.public:
@@ -180,7 +181,7 @@ def _asked_wait(response: httpx2.Response) -> int:
 
 
 @contextmanager
-def _explained(where: str) -> Iterator[None]:
+def _explained(where: str, repo_type: RepoType = "model") -> Iterator[None]:
     try:
         yield
     except OfflineModeIsEnabled:
@@ -188,16 +189,19 @@ def _explained(where: str) -> Iterator[None]:
     except (httpx2.HTTPError, RuntimeError, ConnectionError, ValueError) as error:
         cause = _cause(error)
         if isinstance(cause, HfHubHTTPError):
-            raise _refusal(where, cause) from None
+            raise _refusal(where, cause, repo_type) from None
         if isinstance(cause, ValueError):  # such as a card whose front matter the Hub rejects
             raise InputError(where, " ".join(str(cause).split()), "Correct that and push again.") from None
         raise Failure(f"The connection to the Hub failed ({cause}). Check the network and push again.") from None
 
 
-def _refusal(where: str, error: HfHubHTTPError) -> Exception:
+def _refusal(where: str, error: HfHubHTTPError, repo_type: RepoType) -> Exception:
     status, reason = error.response.status_code, " ".join((error.server_message or "no reason given").split())
     if status == 401:
         return InputError("Hub token", "the Hub does not accept it", f"{_NEW_TOKEN}.")
+    if status == 402:
+        fix = "A new Gradio Space needs PRO, or a paid organization as its owner. A Space that exists can be updated."
+        return InputError(where, f"the Hub asks for a paid plan ({reason})", fix if repo_type == "space" else _BILLING)
     if status in (403, 404):
         return InputError(where, f"this token may not write there ({reason})", f"Check the owner. {_NEW_TOKEN}.")
     if status == 429:
