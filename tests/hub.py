@@ -5,6 +5,8 @@ import hashlib
 import json
 import re
 import threading
+from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -23,6 +25,8 @@ _FILE_ADDRESS = "/{repo_id}/resolve/{revision}/{filename}"
 class Repo:
     private: bool
     files: dict = field(default_factory=dict)  # name → bytes
+    commit: str = COMMIT
+    earlier: dict = field(default_factory=dict)  # commit → files
 
     def write_to(self, folder):
         for name, content in self.files.items():
@@ -39,14 +43,33 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.environment = {"HF_ENDPOINT": self.url, "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1"}
         self.repos, self.objects, self.parts, self.requests, self.faults = {}, {}, {}, [], []
+        self.cuts, self.sent = [], Counter()  # bytes of each downloaded file
+        self.offline, self.flowing = threading.Event(), threading.Event()
+        self.flowing.set()
+        self.paid_plan = True
 
     def __enter__(self):
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
         return self
 
     def __exit__(self, *exception):
+        self.flowing.set()
         self.shutdown()
         self.server_close()
+
+    def add_model(self, name, folder):
+        """Offer a model's folder for download, to anyone. A second call makes a new revision."""
+        repo = self.repos.setdefault(name, Repo(private=False))
+        repo.earlier[repo.commit] = repo.files
+        repo.files = {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+        repo.commit = hashlib.sha1(b"".join(repo.files.values())).hexdigest()
+
+    def cut(self, file, after, then="drop"):
+        """The next download of `file` gets `after` bytes. Then its connection drops ("drop"), all connections do until
+        `offline` is cleared ("offline"), or it hangs until `flowing` is set ("stall")."""
+        self.cuts.append((file, after, then))
+        if then == "stall":
+            self.flowing.clear()
 
     def fail(self, path, status=None, times=1, headers=None):
         """Answer the next requests whose path holds `path` with `status`, or without one drop their connection."""
@@ -65,6 +88,15 @@ def hub(monkeypatch):
         yield server
 
 
+@pytest.fixture
+def empty_hub_cache(tmp_path, monkeypatch):
+    """Nothing has been downloaded, for this process and those that it starts."""
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
+    monkeypatch.setenv("HF_HUB_CACHE", str(cache := tmp_path / "hf" / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+    return cache
+
+
 def _key(kind, name):
     return name if kind == "model" else f"{kind}s/{name}"
 
@@ -80,6 +112,8 @@ class _Handler(BaseHTTPRequestHandler):
         self.body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         path = self.path.partition("?")[0]
         self.server.requests.append(path)
+        if self.server.offline.is_set():
+            return
         if fault := next((fault for fault in self.server.faults if fault[0] in path), None):
             self.server.faults.remove(fault)
             if fault[1]:
@@ -89,8 +123,7 @@ class _Handler(BaseHTTPRequestHandler):
             for pattern, route in _ROUTES.items():
                 if match := re.fullmatch(pattern, path):
                     content = route(self, *match.groups())
-                    tag = hashlib.sha1(content).hexdigest() if isinstance(content, bytes) else "part"
-                    return self.answer(200, content, {"ETag": f'"{tag}"', "X-Repo-Commit": COMMIT})
+                    return None if route is _Handler.download else self.answer(200, content, {"ETag": '"part"'})
             raise _Refused(404, {"error": "Not found"})
         except _Refused as refusal:
             self.answer(*refusal.args)
@@ -120,8 +153,10 @@ class _Handler(BaseHTTPRequestHandler):
             raise _Refused(403, {"error": f"You don't have the rights to write under the namespace {owner}"})
 
     def repo(self, kind, name):
-        self.whoami()
-        if (key := _key(kind, name)) not in self.server.repos:
+        key = _key(kind, name)
+        if key not in self.server.repos or self.server.repos[key].private:
+            self.whoami()
+        if key not in self.server.repos:
             raise _Refused(404, {"error": "Repository not found"}, {"X-Error-Code": "RepoNotFound"})
         return self.server.repos[key]
 
@@ -129,6 +164,8 @@ class _Handler(BaseHTTPRequestHandler):
         asked = json.loads(self.body)
         self.check_may_write(asked["organization"])
         key = _key(asked.get("type", "model"), f"{asked['organization']}/{asked['name']}")
+        if asked.get("type") == "space" and not self.server.paid_plan:
+            raise _Refused(402, {"error": "A subscription is required to host Gradio Spaces"})
         if key in self.server.repos:
             raise _Refused(409, {"error": "You already created this repo", "url": f"{self.server.url}/{key}"})
         self.server.repos[key] = Repo(private=asked.get("visibility") == "private")
@@ -136,18 +173,52 @@ class _Handler(BaseHTTPRequestHandler):
 
     def info(self, kind, name):
         repo = self.repo(kind, name)
-        return {"id": name, "sha": COMMIT, "private": repo.private, "siblings": [{"rfilename": n} for n in repo.files]}
+        siblings = [{"rfilename": path} for path in repo.files]
+        return {"id": name, "sha": repo.commit, "private": repo.private, "siblings": siblings}
 
-    def tree(self, kind, name):
+    def files(self, kind, name, revision):
+        repo = self.repo(kind, name)
+        if revision in ("main", repo.commit):
+            return repo.commit, repo.files
+        if revision not in repo.earlier:
+            raise _Refused(404, {"error": "Invalid rev id"}, {"X-Error-Code": "RevisionNotFound"})
+        return revision, repo.earlier[revision]
+
+    def tree(self, kind, name, revision):
         return [
             {"type": "file", "path": path, "size": len(content), "oid": hashlib.sha1(content).hexdigest()}
-            for path, content in self.repo(kind, name).files.items()
+            for path, content in self.files(kind, name, revision)[1].items()
         ]
 
-    def download(self, name, path):
-        if path not in (files := self.repo("model", name).files):
+    def download(self, name, revision, path):
+        commit, files = self.files("model", name, revision)
+        if path not in files:
             raise _Refused(404, {"error": "Entry not found"}, {"X-Error-Code": "EntryNotFound"})
-        return files[path]
+        content, start = files[path], int(re.search(r"\d+", self.headers.get("Range", "0"))[0])
+        self.send_response(206 if start else 200)
+        self.send_header("ETag", f'"{hashlib.sha1(content).hexdigest()}"')
+        self.send_header("X-Repo-Commit", commit)
+        self.send_header("Content-Length", str(len(content) - start))
+        if start:
+            self.send_header("Content-Range", f"bytes {start}-{len(content) - 1}/{len(content)}")
+        self.end_headers()
+        if self.command == "GET":
+            with suppress(ConnectionError):  # the download was stopped
+                self.send_file(path, content[start:])
+
+    def send_file(self, path, content):
+        hub = self.server
+        if cut := next((cut for cut in hub.cuts if cut[0] == path), None):
+            hub.cuts.remove(cut)
+            _, after, then = cut
+            hub.sent[path] += self.wfile.write(content[:after])
+            if then == "offline":
+                hub.offline.set()
+            if then != "stall":
+                return
+            hub.flowing.wait()
+            content = content[after:]
+        hub.sent[path] += self.wfile.write(content)
 
     def validate_card(self):
         front_matter = re.match(r"---\n(.*?)\n---", json.loads(self.body)["content"], re.DOTALL)
@@ -210,8 +281,8 @@ _ROUTES = {
     "/api/repos/create": _Handler.create,
     "/api/validate-yaml": _Handler.validate_card,
     _REPO + "(?:/revision/main)?": _Handler.info,
-    _REPO + r"/tree/\w+": _Handler.tree,
-    r"/([^/]+/[^/]+)/resolve/\w+/(.+)": _Handler.download,
+    _REPO + r"/tree/(\w+)": _Handler.tree,
+    r"/([^/]+/[^/]+)/resolve/(\w+)/(.+)": _Handler.download,
     _REPO + "/preupload/main": _Handler.preupload,
     _REPO + "/commit/main": _Handler.commit,
     r"/.+\.git/info/lfs/objects/batch": _Handler.batch,

@@ -1,4 +1,4 @@
-"""Finding models, with the real Hub client against a stand-in that refuses."""
+"""Finding models, with the real Hub client against stand-ins."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from workbench import models
-from workbench.errors import InputError
+from workbench.errors import Failure, InputError
 from workbench.models import model_folder
 
 
@@ -58,9 +58,76 @@ def test_folders_that_hold_no_usable_model(tmp_path):
 
 
 def test_an_adapter_from_the_hub_names_no_model_on_this_machine(tmp_path, monkeypatch):
-    monkeypatch.setattr(models, "_download", lambda *_: tmp_path)
+    monkeypatch.setattr(models, "download", lambda *_: tmp_path)
     (tmp_path / "adapter_config.json").write_text('{"base_model_name_or_path": "owner/base"}')
     assert models.hub_adapter("owner/adapter") == tmp_path
     (tmp_path / "tuning.json").write_text(json.dumps({"model": str(tmp_path)}))
     with pytest.raises(InputError, match="names a base model on this machine"):
         models.hub_adapter("owner/adapter")
+
+
+WEIGHTS = "model.safetensors"
+
+
+@pytest.fixture
+def weights(hub, empty_hub_cache, tiny_model):
+    """The content of a file that the stand-in offers in "ada/tiny", long enough to arrive in several chunks."""
+    hub.add_model("ada/tiny", tiny_model)
+    content = hub.repos["ada/tiny"].files[WEIGHTS] = os.urandom(2**21)
+    return content
+
+
+def test_a_download_shows_its_progress_and_then_needs_no_network(hub, weights):
+    hub.cut(WEIGHTS, 2**20, "stall")
+    seen = []
+
+    def listen(progress):
+        assert threading.current_thread() is threading.main_thread()
+        seen.append(progress)
+        if progress.done >= 2**20:
+            hub.flowing.set()
+
+    folder = model_folder("ada/tiny", on_progress=listen)
+    assert (folder / WEIGHTS).read_bytes() == weights
+    assert any(0.4 < progress.done / progress.total < 0.6 for progress in seen if progress.total)
+    assert (seen[-1].task, seen[-1].done) == ("Downloading ada/tiny (2 MiB)", seen[-1].total)
+    hub.requests.clear()
+    assert model_folder("ada/tiny") == folder and not hub.requests
+
+
+@pytest.mark.parametrize("after", [0, 2**20])
+def test_a_download_waits_for_the_network_and_goes_on_where_it_was(hub, weights, after):
+    hub.cut(WEIGHTS, after, "offline")
+
+    def reconnect(progress):
+        if "waiting for the network" in progress.task:
+            hub.offline.clear()
+
+    assert (model_folder("ada/tiny", on_progress=reconnect) / WEIGHTS).read_bytes() == weights
+    assert not hub.cuts and hub.sent[WEIGHTS] == len(weights)
+
+
+def test_a_download_gives_up_on_a_network_that_stays_away(hub, weights, monkeypatch):
+    model_folder("ada/tiny", weights=False)
+    monkeypatch.setattr("workbench.models.hub.PATIENCE", 0)
+    hub.cut(WEIGHTS, 2**20, "offline")
+    with pytest.raises(Failure, match="broke off"):
+        model_folder("ada/tiny")
+
+
+def test_a_download_that_hangs_can_be_stopped_and_leaves_no_partial_file(hub, weights, empty_hub_cache):
+    hub.cut(WEIGHTS, 2**20, "stall")
+
+    def interrupt(progress):
+        if progress.done >= 2**20:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        model_folder("ada/tiny", on_progress=interrupt)
+    assert not list(empty_hub_cache.rglob("*.incomplete"))
+    assert (model_folder("ada/tiny") / WEIGHTS).read_bytes() == weights
+
+
+def test_a_download_that_was_stopped_before_the_chat_template_goes_on(weights):
+    (model_folder("ada/tiny", weights=False) / "chat_template.jinja").unlink()
+    assert (model_folder("ada/tiny", weights=False) / "chat_template.jinja").is_file()

@@ -1,21 +1,23 @@
 """Calls into a child process, which keeps models and tokenizers out of the page's process.
 
-    with Subprocess() as worker:
-        result = worker.call("workbench.data.inspection.report:inspect", config, on_progress=show)
-        for piece in worker.stream("workbench.inference.session:reply", messages): ...
+    with Subprocess() as child:
+        report = child.call(inspect, config, on_progress=show)
+        for piece in child.stream(reply, messages): ...
 
+A function is passed as itself, or as "workbench.module:function" where the caller should not import its module.
 The child lives until `close`, so what a function caches there (a loaded model) serves later calls.
 """
 
 import inspect
 import os
 import pkgutil
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any, Self
@@ -24,6 +26,8 @@ import psutil
 
 from workbench.errors import Failure, InputError
 from workbench.progress import OnProgress
+
+Function = Callable[..., Any] | str
 
 
 class SubprocessStopped(Failure):
@@ -39,19 +43,23 @@ class Subprocess:
         self._child: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._turn = threading.Lock()
 
-    def call(self, function: str, *args: Any, on_progress: OnProgress | None = None, **kwargs: Any) -> Any:
-        """Run `module:function`. With `on_progress`, the function gets an argument of that name that reaches it."""
+    def call(self, function: Function, *args: Any, on_progress: OnProgress | None = None, **kwargs: Any) -> Any:
+        """The function's result. With `on_progress`, the function gets an argument of that name that reaches it.
+
+        If the call is interrupted, as by Ctrl-C or an exception from `on_progress`, the child is ended.
+        """
         result = None
-        for kind, value in self._exchange(function, args, kwargs, on_progress is not None):
-            if kind == "return":
-                result = value
-            elif on_progress:
-                on_progress(value)
+        with closing(self._exchange((function, args, kwargs, on_progress is not None), streaming=False)) as messages:
+            for kind, value in messages:
+                if kind == "return":
+                    result = value
+                elif on_progress:
+                    on_progress(value)
         return result
 
-    def stream(self, function: str, *args: Any, **kwargs: Any) -> Generator[Any, None, None]:
+    def stream(self, function: Function, *args: Any, **kwargs: Any) -> Generator[Any, None, None]:
         """Run a generator function. Closing the stream early closes it in the child too."""
-        with closing(self._exchange(function, args, kwargs, False)) as messages:
+        with closing(self._exchange((function, args, kwargs, False), streaming=True)) as messages:
             yield from (value for kind, value in messages if kind == "yield")
 
     def close(self) -> None:
@@ -71,9 +79,8 @@ class Subprocess:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _exchange(
-        self, function: str, args: tuple[Any, ...], kwargs: dict[str, Any], with_progress: bool
-    ) -> Generator[tuple[str, Any], None, None]:
+    def _exchange(self, request: tuple[Any, ...], streaming: bool) -> Generator[tuple[str, Any], None, None]:
+        """Yields the child's messages: "progress" and "yield", until a "return". A "raise" is raised."""
         with self._turn:
             child = self._child
             if not child or child[0].poll() is not None:
@@ -82,28 +89,43 @@ class Subprocess:
                 self.close()
                 raise SubprocessStopped("The job was cancelled.")
             process, connection = child
-            kind = "yield"
+            answered = False
             try:
-                connection.send((function, args, kwargs, with_progress))
-                while kind not in ("return", "raise"):
+                connection.send(request)
+                while not answered:
                     kind, value = connection.recv()
+                    answered = kind in ("return", "raise")
                     if kind == "raise":
-                        raise value
+                        break
                     yield kind, value
             except (EOFError, OSError):
-                kind = "raise"
+                answered = True
                 if self._child is None or self._child[0] is not process:
                     raise SubprocessStopped("The job was cancelled.") from None
-                raise SubprocessStopped(
-                    f"The worker ended with status {process.wait()}, most likely for lack of memory. "
-                    "Close other programs or choose a smaller model, then try again."
-                ) from None
+                raise SubprocessStopped(f"The job's process {describe_exit(process.wait())}") from None
             finally:
-                with suppress(EOFError, OSError):
-                    if kind not in ("return", "raise"):
-                        connection.send(None)
-                    while kind not in ("return", "raise"):
-                        kind, _ = connection.recv()
+                if not answered and streaming:
+                    _end_stream(connection)
+                elif not answered:
+                    self.close()
+            if kind == "raise":
+                raise value
+
+
+def describe_exit(status: int) -> str:
+    """How a process ended, as the rest of a sentence. It guesses no cause."""
+    if status == -signal.SIGKILL:
+        return "was killed. The system does that for lack of memory: if it was short, close other programs."
+    if status < 0:
+        return f"was ended by a signal ({signal.strsignal(-status)})."
+    return f"ended with status {status}."
+
+
+def _end_stream(connection: Connection) -> None:
+    with suppress(EOFError, OSError):
+        connection.send(None)
+        while connection.recv()[0] not in ("return", "raise"):
+            pass
 
 
 def child_environment() -> dict[str, str]:
@@ -125,7 +147,7 @@ def _answer(connection: Connection, request: tuple[Any, ...]) -> Iterator[tuple[
     if with_progress:
         kwargs["on_progress"] = lambda progress: connection.send(("progress", progress))
     try:
-        result = pkgutil.resolve_name(function)(*args, **kwargs)
+        result = (pkgutil.resolve_name(function) if isinstance(function, str) else function)(*args, **kwargs)
         if inspect.isgenerator(result):
             with closing(result):
                 for item in result:
@@ -153,6 +175,7 @@ def _serve(connection: Connection) -> None:
             if request := connection.recv():  # None asks a stream to stop
                 for message in _answer(connection, request):
                     connection.send(message)
+    os._exit(0)  # without waiting for a library's threads, while the parent waits for this process
 
 
 if __name__ == "__main__":

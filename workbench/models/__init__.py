@@ -2,23 +2,25 @@
 
 import os
 import re
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from workbench.config.model import ModelConfig
 from workbench.errors import InputError
-from workbench.progress import OnProgress, Progress, ignore
+from workbench.models.hub import cached, download
+from workbench.progress import OnProgress, ignore
 from workbench.storage import read_json_object
 
 DEFAULT_LENGTH = 8192
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "*.py"]  # `model_code` guards the last
+# A download that was stopped before these had all arrived goes on. Other tools may never have fetched the rest.
+_NEEDED_FILES = ["*config.json", "tokenizer.json", "vocab.json", "merges.txt", "chat_template.*", "*.index.json"]
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
-def model_folder(model: str, weights: bool = True, on_progress: OnProgress = ignore) -> Path:
+def model_folder(
+    model: str, weights: bool = True, on_progress: OnProgress = ignore, revision: str | None = None
+) -> Path:
     """The model's folder, downloaded if need be. Without `weights`, only its config and tokenizer are needed."""
     if not model.strip():
         raise InputError("--model", "no model was given", "Give a Hub id or a folder.")
@@ -27,7 +29,7 @@ def model_folder(model: str, weights: bool = True, on_progress: OnProgress = ign
         if folder.exists() or not _HUB_ID.fullmatch(model):
             raise InputError(model, "is neither a model's folder nor a Hub id", "Check the path, or give owner/name.")
         patterns = [*_SMALL_FILES, "model*.safetensors"] if weights else _SMALL_FILES
-        folder = _cached(model, weights) or _download(model, patterns, on_progress)
+        folder = _cached(model, weights, revision) or download(model, patterns, on_progress, revision)
     if not (folder / "config.json").is_file():
         if (folder / "adapter_config.json").is_file():
             raise InputError(model, "is an adapter", "Give its base model, and the adapter as --start-from.")
@@ -44,7 +46,7 @@ def hub_adapter(name: str) -> Path | None:
     """The folder of an adapter on the Hub, downloaded if need be. None for anything else."""
     if not _HUB_ID.fullmatch(name) or os.path.lexists(name) or _cached(name, weights=False):
         return None
-    folder = _download(name, [*_SMALL_FILES, "adapter*.safetensors"], ignore)
+    folder = download(name, [*_SMALL_FILES, "adapter*.safetensors"], ignore)
     if not (folder / "adapter_config.json").is_file():
         return None
     for path in filter(Path.is_file, (folder / "adapter_config.json", folder / "tuning.json")):
@@ -56,6 +58,7 @@ def hub_adapter(name: str) -> Path | None:
 
 
 def model_config(model: str) -> dict[str, Any]:
+    """The content of the model's config.json."""
     return read_json_object(model_folder(model, weights=False) / "config.json")
 
 
@@ -73,10 +76,10 @@ def context_length(config: dict[str, Any]) -> int | None:
 
 def length_limit(config: ModelConfig) -> int:
     """`max_length` as resolved. A length that the model's positions don't reach is refused."""
-    own = context_length(model_config(config.model))
-    if own is None:
+    context = context_length(model_config(config.model))
+    if context is None:
         return config.max_length or DEFAULT_LENGTH
-    reach = int(own * config.rope_factor) if config.rope_scaling and config.rope_factor else own
+    reach = int(context * config.rope_factor) if config.rope_scaling and config.rope_factor else context
     if config.max_length is None:
         return min(reach, DEFAULT_LENGTH)
     if config.max_length > reach and not (config.rope_scaling and config.rope_factor is None):
@@ -111,64 +114,10 @@ def _refuse_detours(model: str, folder: Path) -> None:
             raise InputError(model, what, f"Remove {key} from its config.json, or choose another model.")
 
 
-def _cached(model: str, weights: bool) -> Path | None:
-    """A downloaded model is used as it is, so that it needs no network and can't change under a run."""
-    from huggingface_hub import try_to_load_from_cache
-
-    with _hub_errors(model):
-        found = try_to_load_from_cache(model, "config.json")
-    if not isinstance(found, str):
+def _cached(model: str, weights: bool, revision: str | None = None) -> Path | None:
+    """A downloaded model is used as it is, so that it needs no network."""
+    folder = cached(model, _NEEDED_FILES, revision)
+    if not (folder and (folder / "config.json").is_file()):
         return None
-    folder = Path(found).parent
     has_tokenizer = any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
-    complete = has_tokenizer and not any((folder.parents[1] / "blobs").glob("*.incomplete"))
-    return folder if complete and (not weights or _has_weights(folder)) else None
-
-
-def _download(model: str, patterns: list[str], on_progress: OnProgress) -> Path:
-    from huggingface_hub import snapshot_download
-    from tqdm import tqdm
-
-    lock = threading.Lock()
-
-    class Reporter(tqdm):
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            kwargs.pop("name", None)
-            super().__init__(*args, **{**kwargs, "disable": False})
-
-        def display(self, *args: Any, **kwargs: Any) -> None:
-            if self.unit == "B" and self.total:
-                with lock:
-                    on_progress(Progress(f"Downloading {model}", self.n, self.total))
-
-        def close(self) -> None:
-            self.disable = True
-
-    with _hub_errors(model):
-        return Path(str(snapshot_download(model, allow_patterns=patterns, ignore_patterns="*/*", tqdm_class=Reporter)))
-
-
-@contextmanager
-def _hub_errors(model: str) -> Iterator[None]:
-    import httpx2
-    from huggingface_hub import errors
-
-    try:
-        yield
-    except Exception as error:
-        # The client wraps a refusal in "not found in the cache".
-        cause = error.__cause__ if isinstance(error.__cause__, errors.HfHubHTTPError) else error
-        status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
-        if isinstance(cause, errors.GatedRepoError):
-            what, fix = "is gated", f"Accept its terms at https://huggingface.co/{model}, then run `hf auth login`."
-        elif isinstance(cause, errors.HFValidationError) or status in (401, 403, 404):
-            what = "is not a folder here, and the Hub offers no model of that name"
-            fix = "Check the spelling; for a private model, run `hf auth login`."
-        elif status or isinstance(cause, errors.LocalEntryNotFoundError | ConnectionError | httpx2.TransportError):
-            what = "is not downloaded, and the Hub can't be reached"
-            fix = "Check the network and HF_HUB_OFFLINE, or give a model's folder."
-        elif isinstance(cause, OSError):
-            what, fix = f"can't be downloaded ({cause})", "Free some disk space, or point HF_HOME at another folder."
-        else:
-            raise
-        raise InputError(model, what, fix) from None
+    return folder if has_tokenizer and (not weights or _has_weights(folder)) else None
