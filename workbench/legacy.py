@@ -18,6 +18,7 @@ OLD_NAMES = {
     "images": "pictures",
     "metrics": "figures",
     "quantization": "quantisation",
+    "reduce_memory": "economise",
     "sample_image": "sample_picture",
 }
 _CURRENT_NAMES = {old: current for current, old in OLD_NAMES.items()}
@@ -93,6 +94,13 @@ def old_fields(dataclass: type[T]) -> type[T]:
         setattr(dataclass, OLD_NAMES[name], _alias(name))
     dataclass.__init__ = old_arguments(dataclass.__init__)  # type: ignore[method-assign]
     return dataclass
+
+
+def old_methods(cls: type[T]) -> type[T]:
+    """Decorate a class, so that its methods can be called under their old names too."""
+    for name in vars(cls).keys() & OLD_NAMES.keys():
+        setattr(cls, OLD_NAMES[name], _alias(name))
+    return cls
 
 
 def _alias(name: str) -> property:
