@@ -1,8 +1,13 @@
 import json
+from dataclasses import dataclass
 
 import pytest
 
+from workbench.config.cache_key import reading_key, tokenizing_key
+from workbench.config.data import DataConfig
 from workbench.config.engine import EngineConfig
+from workbench.config.settings import setting
+from workbench.config.train import TrainConfig
 from workbench.errors import InputError
 from workbench.storage import new_folder, read_versioned, write_versioned
 
@@ -48,3 +53,32 @@ def test_a_failed_folder_leaves_the_old_one_and_no_litter(tmp_path):
         raise OSError("disk full")
     assert [path.name for path in tmp_path.iterdir()] == ["result"]
     assert (tmp_path / "result" / "file").read_text() == "old"
+
+
+def test_the_first_caches_keep_their_names():
+    config = DataConfig(subset="en", log_model="opus", replies="last", redact=True, seed=3, val_fraction=0.5)
+    logs = [(), ("opus",), None, None, "context", "train", False, None]
+    assert reading_key(config) == [*logs, "en", None, (), None, False]
+    assert tokenizing_key(config) == ["last", "keep", "off", True]
+
+
+def test_a_later_setting_changes_the_cache_unless_it_is_at_its_default_or_says_otherwise(monkeypatch):
+    @dataclass(frozen=True, kw_only=True)
+    class Later(DataConfig):
+        shout: bool = setting(False, "Train on capitals.")
+        verbose: bool = setting(False, "Say more.", cache_key=False)
+
+    before = tokenizing_key(DataConfig())
+    monkeypatch.setattr("workbench.config.cache_key.DataConfig", Later)
+    assert tokenizing_key(Later(verbose=True)) == before
+    assert tokenizing_key(Later(shout=True)) == [*before, {"shout": True}]
+
+
+def test_only_what_names_an_existing_file_becomes_absolute(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a.jsonl", "mine.py", "en"):
+        (tmp_path / name).touch()
+    given = {"data": ["a.jsonl", "owner/name"], "reward": ["mine.py:f", "regex:en"], "subset": "en"}
+    config = TrainConfig(objective="grpo", **given).with_absolute_paths()
+    assert config.data == (f"{tmp_path}/a.jsonl", "owner/name")
+    assert (config.reward, config.subset) == ((f"{tmp_path}/mine.py:f", "regex:en"), "en")

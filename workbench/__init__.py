@@ -11,11 +11,14 @@ if TYPE_CHECKING:
     from workbench.evaluation.evaluate import evaluate
     from workbench.inference.session import Chat
     from workbench.runs.store.folder import Run
+    from workbench.training.batch import Batch
+    from workbench.training.gradient_check import check_gradient
     from workbench.training.loop import Trainer
     from workbench.training.objectives.base import Objective, Term
 
 __version__ = "0.2.0"
 __all__ = [
+    "Batch",
     "Chat",
     "Example",
     "Failure",
@@ -26,6 +29,7 @@ __all__ = [
     "TokenSequence",
     "TrainConfig",
     "Trainer",
+    "check_gradient",
     "evaluate",
     "resume",
     "train",
@@ -39,6 +43,8 @@ _MODULES = {
     "errors": ("Failure", "InputError"),
     "evaluation.evaluate": ("evaluate",),
     "runs.store.folder": ("Run",),
+    "training.batch": ("Batch",),
+    "training.gradient_check": ("check_gradient",),
     "training.loop": ("Trainer",),
     "training.objectives.base": ("Objective", "Term"),
 }

@@ -91,7 +91,7 @@ def old_arguments(function: T) -> T:
 def old_fields(dataclass: type[T]) -> type[T]:
     """Decorate a dataclass, so that its fields can be given, read and set under their old names too."""
     for name in inspect.signature(dataclass).parameters.keys() & OLD_NAMES.keys():
-        setattr(dataclass, OLD_NAMES[name], _alias(name))
+        setattr(dataclass, OLD_NAMES[name], _Alias(name))
     dataclass.__init__ = old_arguments(dataclass.__init__)  # type: ignore[method-assign]
     return dataclass
 
@@ -99,9 +99,32 @@ def old_fields(dataclass: type[T]) -> type[T]:
 def old_methods(cls: type[T]) -> type[T]:
     """Decorate a class, so that its methods can be called under their old names too."""
     for name in vars(cls).keys() & OLD_NAMES.keys():
-        setattr(cls, OLD_NAMES[name], _alias(name))
+        setattr(cls, OLD_NAMES[name], _Alias(name))
     return cls
 
 
-def _alias(name: str) -> property:
-    return property(lambda self: getattr(self, name), lambda self, value: setattr(self, name, value))
+def old_attribute(current: str, old: str) -> Callable[[type[T]], type[T]]:
+    """Decorate a class, so that an attribute can be read, set, and overridden in a subclass, under its old name too."""
+
+    def move_override(subclass: type, **keywords: Any) -> None:
+        if old in vars(subclass):
+            setattr(subclass, current, vars(subclass)[old])
+            delattr(subclass, old)
+
+    def decorate(base: Any) -> type[T]:
+        setattr(base, old, _Alias(current))
+        base.__init_subclass__ = classmethod(move_override)
+        return base
+
+    return decorate
+
+
+class _Alias:
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        return getattr(owner if instance is None else instance, self._name)
+
+    def __set__(self, instance: object, value: Any) -> None:
+        setattr(instance, self._name, value)

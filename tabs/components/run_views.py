@@ -12,22 +12,12 @@ from workbench.runs.store.journal import Record
 
 _RECENT_STEPS = 10
 _MOST_REPLIES = 32
-# Each chart's title, and its curves with their metrics. A chart appears once one of them has a value.
-_CHARTS = {
-    "Reward": {"training": "reward", "validation": "val_reward"},
-    "Accuracy": {"training": "accuracy", "validation": "val_accuracy"},
-    "Margin": {"chosen": "chosen_reward", "rejected": "rejected_reward", "margin": "margin"},
-    "Reply length": {"tokens": "completion_length"},
-    "KL from the start": {"KL": "kl"},
-    "Share of groups with equal rewards": {"share": "equal_groups"},
-}
 
 
 def state(run: Run, status: Status, metrics: Sequence[Record]) -> str:
     recent, figures = metrics[-_RECENT_STEPS:], status.figures
     seconds = sum(line["seconds"] for line in recent)
-    rewarded = "reward" in figures
-    main = "reward" if rewarded else "loss"
+    main = run.config.objective_class.headline
     return _headline(run, status) + views.facts(
         {
             "Step": f"{status.step:,} of {status.steps:,}" if status.steps else None,
@@ -43,11 +33,16 @@ def state(run: Run, status: Status, metrics: Sequence[Record]) -> str:
 def curves(run: Run, metrics: Sequence[Record]) -> str:
     if not metrics:
         return ""
-    charts = {title: {name: points(metrics, key) for name, key in keys.items()} for title, keys in _CHARTS.items()}
+    objective = run.config.objective_class
+    # A chart appears once one of its curves has a value.
+    named = objective.charts or {
+        name: {"training": name, "validation": f"val_{name}"} for name in objective.metric_names
+    }
+    charts = {title: {name: points(metrics, key) for name, key in keys.items()} for title, keys in named.items()}
     parts = [key for key in metrics[0] if key.startswith("reward/")]
     if len(parts) > 1:
         charts["Each reward"] = {key.removeprefix("reward/"): points(metrics, key) for key in parts}
-    if "reward" not in metrics[0]:  # GRPO's loss says nothing about its progress
+    if objective.headline == "loss":
         charts = {"Loss": {"training": points(metrics, "loss"), "validation": points(metrics, "val_loss")}} | charts
     charts["Speed"] = {"tokens a second": [(line["step"], line["tokens"] / line["seconds"]) for line in metrics]}
     charts["Peak memory"] = {"GiB": [(line["step"], line["peak_memory"] / GIB) for line in metrics]}

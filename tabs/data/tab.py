@@ -20,11 +20,11 @@ from workbench.data.sources import library
 from workbench.errors import Failure, InputError
 from workbench.paths import ASSETS
 from workbench.subprocesses import Subprocess
+from workbench.training.objectives import OBJECTIVES, objective_for
 
 _SAMPLE = "pirate-chat"
 _START = "Choose a sample or bring your own data: conversations, questions and answers, agent logs, images or text."
 _MAP_THEM = "Say what each column holds under “Columns”."
-_OBJECTIVES = {"preference": "dpo", "prompt": "grpo"}
 _OPEN_ROW = """element.addEventListener('click', event => {
     const link = event.target.closest('[data-row]');
     if (!link) return;
@@ -232,7 +232,11 @@ class _DataTab:
         }
 
     def hand_over(self, settings: Values, kind: str | None) -> tuple[Values, gr.Tabs]:
-        objective = _OBJECTIVES.get(kind or "") or ("grpo" if settings.get("objective") == "grpo" else "sft")
+        objective, kind = settings.get("objective", "sft"), kind or "supervised"
+        # An objective that trains on prompts can take them from conversations too.
+        suitable = (kind, "prompt") if kind == "supervised" else (kind,)
+        if OBJECTIVES[objective].data_kind not in suitable:
+            objective = objective_for(kind).name
         return for_objective(settings, objective), self.page.go_to("Train")
 
     def keep_copy(self, call: Call, name: str | None, settings: Values, asked: Values, *rest: Any) -> dict[Any, Any]:

@@ -9,14 +9,13 @@ from pathlib import Path
 from gradio.utils import get_upload_folder
 
 from workbench.config.settings import Settings, describe
-from workbench.config.train import TrainConfig, reward_file
+from workbench.config.train import TrainConfig
 from workbench.errors import InputError
 from workbench.models import model_code, model_folder
+from workbench.training.rewards import reward_file
 
 # A Hub id, or the name of a run, a sample or an imported dataset.
 _NAME = re.compile(r"\w[\w.@+= -]*(/\w[\w.-]*)?")
-# Settings whose text is never opened.
-_WORDS = {"columns", "log_model", "log_project", "sample_prompt", "split", "stop", "subset", "targets", "vary"}
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ class Access:
     def settings(self, config: Settings) -> None:
         """Check every text that is not known to be harmless, so that a new setting is guarded from the start."""
         for name, setting in describe(type(config)).items():
-            if setting.kind is str and not setting.choices and name not in _WORDS:
+            if setting.kind is str and not setting.choices and not setting.free_text:
                 check, value = self.reward if name == "reward" else self.source, getattr(config, name)
                 for one in value if setting.repeated else [value]:
                     check(one)

@@ -19,13 +19,15 @@ from tabs.train import checks as train_checks
 from tabs.train import live
 from workbench.config.command import as_command
 from workbench.config.presets import PRESETS, apply_preset, preset_of
+from workbench.config.settings import describe
 from workbench.config.train import TrainConfig, foreign_settings
 from workbench.errors import Failure, InputError
 from workbench.runs import queue
 from workbench.runs.store.folder import all_runs
 
 _FIRST_DATA = "pirate-chat"
-_FIRST_SECTIONS = ("Training", "GRPO", "DPO", "DPO and GRPO", "Method", "Validation and saves", "Speed and memory")
+_OBJECTIVES_SECTIONS = [describe(TrainConfig)[name].group for name in reversed(foreign_settings("sft"))]
+_FIRST_SECTIONS = ("Training", *_OBJECTIVES_SECTIONS, "Method", "Validation and saves", "Speed and memory")
 _OWN_SETTINGS = "Your own settings"
 _DOWNLOAD = "file => Object.assign(document.createElement('a'), {href: file.url, download: 'config.json'}).click()"
 _SHOW_RUN = "() => document.getElementById('watched').scrollIntoView({block: 'center', behavior: 'smooth'})"
@@ -167,7 +169,7 @@ class _TrainForm:
         preset = preset_of(parsed(values)) or _OWN_SETTINGS
         yield {
             self.preset: preset,
-            self.rewards: gr.Column(visible=objective == "grpo"),
+            self.rewards: gr.Column(visible="reward" not in foreign_settings(objective)),
             **{section: gr.Accordion(visible=_serves(title, objective)) for title, section in self.sections.items()},
         }
         shown: dict[Any, Any] = {self.command: ""}
@@ -210,6 +212,6 @@ class _TrainForm:
 
 
 def _serves(group: str, objective: str) -> bool:
-    """A group of settings whose title names objectives is for those alone."""
-    named = {"dpo", "grpo"} & set(group.lower().split())
-    return not named or objective in named
+    """Whether the objective reads any setting of the group with this title."""
+    foreign = foreign_settings(objective)
+    return any(setting.group == group for name, setting in describe(TrainConfig).items() if name not in foreign)

@@ -8,6 +8,8 @@ from workbench.config.settings import Settings, setting
 
 @dataclass(frozen=True, kw_only=True)
 class LoadSettings(Settings):
+    """How a model is loaded for inference."""
+
     title = "Loading"
 
     engine: Literal["auto", "mlx", "torch"] = setting("auto", "Auto: MLX on Apple silicon, PyTorch elsewhere.")
@@ -19,11 +21,13 @@ class LoadSettings(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class ReplySettings(Settings):
+    """How the tokens of a reply are sampled."""
+
     title = "Sampling"
 
     temperature: float = setting(0.0, "0 takes the likeliest token; more gives more variety.", least=0, most=100)
     top_p: float = setting(1.0, "Sample among the likeliest tokens that make up this share.", above=0, most=1)
     top_k: int = setting(0, "Sample among this many of the likeliest tokens; 0 is all.", least=0, most=2**31)
     max_tokens: int = setting(1024, "Longest reply in tokens.", least=1)
-    stop: tuple[str, ...] = setting((), "Text before which a reply ends.")
+    stop: tuple[str, ...] = setting((), "Text before which a reply ends.", free_text=True)
     seed: int | None = setting(None, "Makes sampling repeatable. Default: new each time.", least=0, most=2**31)

@@ -13,25 +13,49 @@ DataKind = Literal["supervised", "preference", "prompt"]
 
 @dataclass(frozen=True, kw_only=True)
 class DataConfig(SourceConfig, ModelConfig):
+    """All that decides a run's examples."""
+
     title = "Data"
 
-    data: tuple[str, ...] = setting((), "A file, a folder, a Hub dataset, or the name of an imported set or sample.")
+    data: tuple[str, ...] = setting(
+        (),
+        "A file, a folder, a Hub dataset, or the name of an imported set or sample.",
+        path=True,
+        resume=True,
+        cache_key=False,
+    )
     data_weights: tuple[float, ...] = setting(
-        (), "For each set in turn, how often an epoch holds it: 2 is twice, 0.5 a random half.", above=0, most=1000
+        (),
+        "For each set in turn, how often an epoch holds it: 2 is twice, 0.5 a random half.",
+        above=0,
+        most=1000,
+        cache_key=False,
     )
-    val_data: str | None = setting(None, "Data to validate on, in place of a share of the training data.")
+    val_data: str | None = setting(
+        None, "Data to validate on, in place of a share of the training data.", path=True, resume=True, cache_key=False
+    )
     val_fraction: float | None = setting(
-        None, "Share held out for validation. Default: the set's own validation part, or 0.05.", least=0, most=0.9
+        None,
+        "Share held out for validation. Default: the set's own validation part, or 0.05.",
+        least=0,
+        most=0.9,
+        cache_key=False,
     )
-    chat_template: str | None = setting(None, "A Jinja file in place of the model's chat template, or 'plain'.")
+    chat_template: str | None = setting(
+        None, "A Jinja file in place of the model's chat template, or 'plain'.", path=True, cache_key=False
+    )
     tool_format: Literal["auto", "tags"] = setting(
-        "auto", "Auto: the template's own way to write tools, if it has one. Tags: always <tool_call> tags."
+        "auto",
+        "Auto: the template's own way to write tools, if it has one. Tags: always <tool_call> tags.",
+        cache_key=False,
     )
     replies: Literal["all", "last"] = setting("all", "Train every reply of a conversation, or only its last.")
     reasoning: Literal["keep", "drop"] = setting("keep", "Train replies with their reasoning, or without.")
     dedupe: Literal["off", "exact", "near"] = setting("off", "Leave out exact duplicates, or near ones as well.")
     redact: bool = setting(False, "Replace keys, tokens, e-mail addresses and home paths with placeholders.")
-    skip_bad_rows: bool = setting(False, "Leave out rows that can't be used, instead of stopping at the first.")
+    skip_bad_rows: bool = setting(
+        False, "Leave out rows that can't be used, instead of stopping at the first.", cache_key=False
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()

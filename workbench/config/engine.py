@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from workbench.config.model import ModelConfig
-from workbench.config.settings import Settings, setting
+from workbench.config.settings import Facts, Settings, setting
 from workbench.errors import InputError
 
 Packing = Literal["tree", "flat", "off"]
@@ -13,25 +13,53 @@ Recompute = Literal["auto", "none", "all", "alternate", "attention", "mlp", "ful
 
 @dataclass(frozen=True, kw_only=True)
 class MethodConfig(Settings):
+    """Which weights are trained, and how."""
+
     title = "Method"
 
-    method: Literal["lora", "dora", "full"] = setting("lora", "Train a small adapter (LoRA, DoRA) or every weight.")
-    rank: int = setting(16, "The adapter's size. More learns more, and takes more memory.", least=1, most=4096)
-    alpha: float | None = setting(None, "The adapter's scale is alpha ÷ rank. Default: twice the rank.", above=0)
-    dropout: float = setting(0.0, "Share of the adapter's inputs that is dropped in training.", least=0, most=0.9)
-    targets: tuple[str, ...] = setting((), "A kind of linear layer to adapt, such as q_proj. Default: all.")
-    layers: int | None = setting(None, "Adapt only this many of the last layers. Default: all.", least=1)
+    method: Literal["lora", "dora", "full"] = setting(
+        "lora", "Train a small adapter (LoRA, DoRA) or every weight.", sweep=True
+    )
+    rank: int = setting(
+        16,
+        "The adapter's size. More learns more, and takes more memory.",
+        least=1,
+        most=4096,
+        sweep=True,
+        adapter_only=True,
+    )
+    alpha: float | None = setting(
+        None, "The adapter's scale is alpha ÷ rank. Default: twice the rank.", above=0, sweep=True
+    )
+    dropout: float = setting(
+        0.0,
+        "Share of the adapter's inputs that is dropped in training.",
+        least=0,
+        most=0.9,
+        sweep=True,
+        adapter_only=True,
+    )
+    targets: tuple[str, ...] = setting(
+        (), "A kind of linear layer to adapt, such as q_proj. Default: all.", free_text=True, adapter_only=True
+    )
+    layers: int | None = setting(
+        None, "Adapt only this many of the last layers. Default: all.", least=1, sweep=True, adapter_only=True
+    )
     vision: Literal["frozen", "projector", "all"] = setting(
         "frozen", "What else a vision-language model trains: nothing, its projector, or that and its vision tower."
     )
-    bits: Literal[4, 8] | None = setting(None, "Hold the base model in 4 or 8 bits (QLoRA).")
+    bits: Literal[4, 8] | None = setting(None, "Hold the base model in 4 or 8 bits (QLoRA).", sweep=True)
     quantize_embeddings: bool = setting(
         False, "Hold the embedding and the head in those bits too. Saves memory, and changes results a little."
     )
-    start_from: str | None = setting(None, "An earlier run or an adapter folder whose weights this run starts from.")
+    start_from: str | None = setting(
+        None, "An earlier run or an adapter folder whose weights this run starts from.", path=True
+    )
     from_scratch: bool = setting(False, "Take only the model's config and tokenizer, and start from random weights.")
-    weight_decay: float = setting(0.0, "AdamW's pull of the trained weights towards zero.", least=0, most=1)
-    max_grad_norm: float = setting(1.0, "Longer gradients are shortened to this norm; 0 leaves them.", least=0)
+    weight_decay: float = setting(0.0, "AdamW's pull of the trained weights towards zero.", least=0, most=1, sweep=True)
+    max_grad_norm: float = setting(
+        1.0, "Longer gradients are shortened to this norm; 0 leaves them.", least=0, sweep=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -47,7 +75,10 @@ class MethodConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceConfig(Settings):
+    """How the work is done. None of this changes the result, beyond rounding."""
+
     title = "Speed and memory"
+    shared_facts = Facts(resume=True)
 
     engine: Literal["auto", "mlx", "torch"] = setting("auto", "Auto: MLX on Apple silicon, PyTorch elsewhere.")
     dtype: Literal["auto", "float32", "bfloat16"] = setting(

@@ -9,6 +9,8 @@ from workbench.config.source import SourceConfig
 
 @dataclass(frozen=True, kw_only=True)
 class EvalConfig(LoadSettings, SourceConfig):
+    """The settings of `workbench eval`."""
+
     title = "Evaluation"
 
     data: str | None = setting(None, "Held-out data; its test part, if it has one. Default: the run's validation data.")

@@ -5,22 +5,18 @@ from typing import Any
 
 from workbench.config.settings import describe
 from workbench.config.train import TrainConfig
+from workbench.training.objectives import OBJECTIVES
 
 PRESETS: dict[str, dict[str, Any]] = {
     "Quick: 30 steps, to see that it works": {"steps": 30, "lr": 5e-4},
     "Standard: one pass over the data": {},
     "Thorough: up to three passes, larger adapter": {"epochs": 3, "rank": 32, "patience": 3},
     "Long logs: 16k tokens, 4-bit model": {"bits": 4, "max_length": 16384, "batch_size": 2},
-    "Preferences: better and worse answers (DPO)": {"objective": "dpo"},
-    "Quick rewards: the right number, as in find-the-number (GRPO)": {
-        "objective": "grpo",
-        "reward": ("final_number",),
-        "max_new_tokens": 8,
-        "steps": 24,
-        "lr": 3e-4,
-    },
-    "Rewards: answers that can be checked (GRPO)": {"objective": "grpo", "reward": ("final_number",), "batch_size": 4},
 }
+for _objective in OBJECTIVES.values():
+    if _objective.name != "sft":  # the presets above are its own
+        _presets = _objective.presets or {f"{_objective.learns_from.capitalize()} ({_objective.title})": {}}
+        PRESETS |= {label: {"objective": _objective.name, **values} for label, values in _presets.items()}
 
 
 def apply_preset(name: str, values: Mapping[str, Any]) -> dict[str, Any]:

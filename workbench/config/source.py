@@ -14,10 +14,16 @@ Use = Literal["train", "context", "drop"]
 
 @dataclass(frozen=True, kw_only=True)
 class LogConfig(Settings):
+    """Which agent logs are read, and what of them is trained."""
+
     title = "Agent logs"
 
-    log_project: tuple[str, ...] = setting((), "Read only logs whose project folder contains this text.")
-    log_model: tuple[str, ...] = setting((), "Train only replies from a model whose name contains this text.")
+    log_project: tuple[str, ...] = setting(
+        (), "Read only logs whose project folder contains this text.", free_text=True
+    )
+    log_model: tuple[str, ...] = setting(
+        (), "Train only replies from a model whose name contains this text.", free_text=True
+    )
     log_since: str | None = setting(None, "Read only logs begun on or after this day (YYYY-MM-DD).")
     log_until: str | None = setting(None, "Read only logs begun on or before this day (YYYY-MM-DD).")
     aborted_turns: Use = setting(
@@ -26,7 +32,7 @@ class LogConfig(Settings):
     failed_calls: Use = setting("train", "Tool calls that failed: train them, keep them untrained, or drop them.")
     subagents: bool = setting(False, "Also read the conversations of sub-agents, each as a row of its own.")
     tools_file: str | None = setting(
-        None, "A JSON file of tool definitions for logs. Default: inferred from the calls."
+        None, "A JSON file of tool definitions for logs. Default: inferred from the calls.", path=True
     )
 
     def __post_init__(self) -> None:
@@ -43,11 +49,15 @@ class LogConfig(Settings):
 
 @dataclass(frozen=True, kw_only=True)
 class SourceConfig(LogConfig):
+    """All that decides which rows a source gives."""
+
     title = "Reading"
 
-    subset: str | None = setting(None, "The config of a Hub dataset, or the sheet of a workbook.")
-    split: str | None = setting(None, "The split of a Hub dataset or folder to read. Default: train.")
-    columns: tuple[str, ...] = setting((), "What a column holds, as FIELD=COLUMN: prompt=Frage, response=Antwort.")
+    subset: str | None = setting(None, "The config of a Hub dataset, or the sheet of a workbook.", free_text=True)
+    split: str | None = setting(None, "The split of a Hub dataset or folder to read. Default: train.", free_text=True)
+    columns: tuple[str, ...] = setting(
+        (), "What a column holds, as FIELD=COLUMN: prompt=Frage, response=Antwort.", free_text=True
+    )
     encoding: str | None = setting(None, "The encoding of text files, such as cp1252. Default: detected.")
     fetch_images: bool = setting(False, "Download the images that rows give as web addresses.")
 

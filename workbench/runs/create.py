@@ -9,10 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from workbench import legacy
-from workbench.config.engine import DeviceConfig
 from workbench.config.files import read_config
 from workbench.config.settings import describe, flag
-from workbench.config.train import CheckpointConfig, TrainConfig
+from workbench.config.train import TrainConfig
 from workbench.engines.adapter import is_adapter, read_adapter, read_settings
 from workbench.errors import InputError
 from workbench.machine import choose_engine
@@ -24,7 +23,7 @@ from workbench.training.schedule import reopened
 
 log = logging.getLogger(__name__)
 
-CHANGEABLE = ("steps", "epochs", "workers", "data", "val_data", *describe(CheckpointConfig), *describe(DeviceConfig))
+CHANGEABLE = tuple(name for name, setting in describe(TrainConfig).items() if setting.resume)
 
 
 def settings_of(run: Run) -> TrainConfig:

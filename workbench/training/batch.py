@@ -1,10 +1,11 @@
-"""A step's examples, shared out among the workers and cut into packs."""
+"""A step's examples, shared out among the ranks and cut into packs."""
 
 import bisect
 import logging
 from collections.abc import Callable, Collection, Sequence
 from typing import TypeVar
 
+from workbench import legacy
 from workbench.data.examples import Example
 from workbench.data.packing import Pack, make_pack, make_packs
 from workbench.engines.protocol import Engine
@@ -14,8 +15,9 @@ log = logging.getLogger(__name__)
 Result = TypeVar("Result")
 
 
+@legacy.old_attribute("metrics", "figures")
 class Batch:
-    """`examples` are those of the whole step, on every worker; `packs` are this worker's part.
+    """`examples` are those of the whole step, on every rank; `packs` are this rank's part.
 
     Examples in `idle` count in the step's size but add nothing to its loss, so they are not computed.
     """
@@ -25,9 +27,11 @@ class Batch:
     ) -> None:
         self.engine, self.examples, self._whole = engine, examples, whole
         self.trained_tokens = sum(example.trained_tokens for example in examples)
-        self.figures: dict[str, float] = {}  # what the objective found while preparing the batch
+        self.metrics: dict[str, float] = {}  # what the objective found while preparing the batch
         self._share = engine.config.packing == "tree"
-        self._own = self._own_part([example for example in examples if example.trained_tokens and example not in idle])
+        self._computed = self._part_of_rank(
+            [example for example in examples if example.trained_tokens and example not in idle]
+        )
         self._cut()
 
     def over_packs(self, work: Callable[[list[Pack]], Result]) -> Result:
@@ -50,11 +54,11 @@ class Batch:
 
     def _cut(self) -> None:
         self._budget = self.engine.pack_tokens
-        packs = self.engine.make_packs(self._own, self._whole)
+        packs = self.engine.make_packs(self._computed, self._whole)
         self.packs = [pack for pack in packs if len(pack.target_nodes)]
 
-    def _own_part(self, examples: list[Example]) -> Sequence[Example]:
-        """Cut the tree into one part for each worker, so that the largest part computes the fewest tokens."""
+    def _part_of_rank(self, examples: list[Example]) -> Sequence[Example]:
+        """Cut the tree into one part for each rank, so that the largest part computes the fewest tokens."""
         if self.engine.workers == 1 or not examples:
             return examples
 
@@ -62,6 +66,8 @@ class Batch:
             return make_packs(examples, budget, self._share)
 
         total = len(make_pack(examples, self._share).tokens)
-        budgets = range(total // self.engine.workers, sum(e.tokens for e in examples) + total + 1, 1 + total // 64)
+        budgets = range(
+            total // self.engine.workers, sum(example.tokens for example in examples) + total + 1, 1 + total // 64
+        )
         best = parts(budgets[bisect.bisect_left(budgets, True, key=lambda n: len(parts(n)) <= self.engine.workers)])
         return best[self.engine.worker].examples if self.engine.worker < len(best) else ()

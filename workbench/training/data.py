@@ -1,23 +1,27 @@
 """The data of a run: prepared from its settings, or tokenized by a script."""
 
 import hashlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
 from workbench.config.train import TrainConfig
-from workbench.data.examples import Example
+from workbench.data.examples import Example, TokenSequence
 from workbench.data.prepare import load_renderer, prepare
 from workbench.data.render import Renderer
 from workbench.data.rows import Row
 from workbench.errors import InputError
 from workbench.models import length_limit
 from workbench.progress import OnProgress, ignore
-from workbench.training.generation import sample_prompts
 from workbench.training.schedule import is_document
+
+_SHORTEST_PROMPT = 8
 
 
 class TrainingData(Protocol):
+    """What a run needs of its data. `fingerprint` covers the tokens, the masks and the split."""
+
     @property
     def train(self) -> Sequence[Example]: ...
 
@@ -44,7 +48,7 @@ class OwnExamples:
         if not any(example.trained_tokens for example in train):
             raise InputError("examples", "no token is marked as trained", "Mark the tokens to be predicted.")
         self.longest, digest = 0, hashlib.sha256(str(len(train)).encode())
-        for sequence in (one for part in (train, validation) for example in part for one in example.sequences):
+        for sequence in _sequences(itertools.chain(train, validation)):
             self.longest = max(self.longest, len(sequence))
             digest.update(sequence.identities.tobytes() + sequence.trained.tobytes())
         self.fingerprint = digest.hexdigest()
@@ -57,10 +61,11 @@ class OwnExamples:
 
 
 def load_data(config: TrainConfig, on_progress: OnProgress = ignore) -> TrainingData:
-    # Resolved now, so that the settings' own rules refuse what doesn't suit it.
-    limited = config.replace(max_length=_prompt_limit(config) if config.objective == "grpo" else length_limit(config))
+    """Prepare the data that the settings name, and refuse what the run could not train on."""
+    # The limit is resolved now, so that the settings' own rules refuse what doesn't suit it.
+    limited = config.replace(max_length=_example_limit(config))
     data = prepare(limited, on_progress, _start_renderer(config))
-    if config.curriculum_length and not any(is_document(one) for example in data.train for one in example.sequences):
+    if config.curriculum_length and not any(map(is_document, _sequences(data.train))):
         raise InputError("--curriculum-length", "the data has no plain text, and replies can't be cut", "Drop it.")
     if config.patience and not (data.validation and config.val_examples):
         raise InputError("--patience", "nothing is validated", "Add --val-data, or raise --val-fraction.")
@@ -68,12 +73,31 @@ def load_data(config: TrainConfig, on_progress: OnProgress = ignore) -> Training
     return data
 
 
-def _prompt_limit(config: TrainConfig) -> int:
-    limit = length_limit(config)
-    if (config.max_prompt_length or 8) + config.max_new_tokens > limit:
-        what = f"{config.max_new_tokens} and the prompt don't fit in {limit} tokens"
+def sample_prompts(config: TrainConfig, renderer: Renderer) -> list[TokenSequence]:
+    """The tokens of each `--sample-prompt`."""
+    prompts = []
+    for text, image in itertools.zip_longest(config.sample_prompt, config.sample_image):
+        content = [{"type": "image", "image": image}, {"type": "text", "text": text}] if image else text
+        try:
+            prompts.append(renderer.prompt_sequence([{"role": "user", "content": content}]))
+        except InputError as error:
+            raise InputError("--sample-image" if image else "--sample-prompt", error.what, error.fix) from None
+    return prompts
+
+
+def _example_limit(config: TrainConfig) -> int:
+    """The most tokens of an example from the data: what leaves room for those that the objective generates."""
+    limit, workload = length_limit(config), config.workload
+    if not workload.new_tokens:
+        return limit
+    if (workload.max_prompt_length or _SHORTEST_PROMPT) + workload.new_tokens > limit:
+        what = f"{workload.new_tokens} and the prompt don't fit in {limit} tokens"
         raise InputError("--max-new-tokens", what, "Lower it or --max-prompt-length, or raise --max-length.")
-    return config.max_prompt_length or limit - config.max_new_tokens
+    return workload.max_prompt_length or limit - workload.new_tokens
+
+
+def _sequences(examples: Iterable[Example]) -> Iterator[TokenSequence]:
+    return (sequence for example in examples for sequence in example.sequences)
 
 
 def _start_renderer(config: TrainConfig) -> Renderer | None:

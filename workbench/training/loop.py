@@ -1,4 +1,4 @@
-"""The training loop. It writes no file: `runs.execute` gives it a callback that does."""
+"""The training loop. It writes no file: `runs.execution` gives it a callback that does."""
 
 import math
 import time
@@ -15,15 +15,13 @@ from workbench.data.examples import Example
 from workbench.data.packing import Pack
 from workbench.engines import load_engine
 from workbench.engines.protocol import Arrays, Engine
-from workbench.errors import Failure, InputError
+from workbench.errors import Failure
 from workbench.models import model_folder
 from workbench.progress import OnProgress, Progress, ignore
 from workbench.training import schedule
 from workbench.training.batch import Batch
 from workbench.training.data import TrainingData, load_data
-from workbench.training.objectives.base import Objective, Sft
-from workbench.training.objectives.dpo import Dpo
-from workbench.training.objectives.grpo import Grpo
+from workbench.training.objectives.base import Objective
 
 Metrics = dict[str, Any]
 Callback = Callable[["Trainer", Metrics], None]
@@ -31,7 +29,7 @@ _OBJECTIVE = "objective/"
 
 
 class Trainer:
-    """`fit` runs all steps; `train_step` takes one on any examples. GRPO needs `data`, for its rows and tokenizer."""
+    """`fit` runs all steps; `train_step` takes one on any examples. Some objectives need `data`, for its rows."""
 
     def __init__(
         self,
@@ -43,16 +41,18 @@ class Trainer:
         objective: Objective | None = None,
     ) -> None:
         loaded = {name: getattr(engine.config, name) for name in describe(EngineConfig)}
-        self.config = schedule.resolve(config.replace(**loaded), len(train))
+        config = config.replace(**loaded)
         self.engine, self.train, self.data = engine, train, data
-        self.objective = objective or make_objective(self.config, data)
+        self.objective = objective or make_objective(schedule.resolve(config, len(train)), data)
+        self.config = schedule.resolve(config, len(train), self.objective.updates)
         sample = schedule.shuffled(len(validation), config.seed)[: config.val_examples]
         self.validation = [validation[index] for index in sorted(sample.tolist())]
-        self.steps, self.step = schedule.total_steps(self.config, len(train)), 0
+        self.steps, self.step = schedule.total_steps(self.config, len(train), self.objective.updates), 0
         self.best_step: int | None = None
         self.best_val_loss: float | None = None
         self.since_best = 0  # validations
         self.stop_reason: str | None = None
+        self.objective.on_model_loaded(self)
 
     @classmethod
     def load(
@@ -67,11 +67,11 @@ class Trainer:
         objective = objective or make_objective(schedule.resolve(config, len(data.train)), data)
         model_folder(config.model, not config.from_scratch, on_progress)
         on_progress(Progress("Loading the model"))
-        longest = data.longest + (config.max_new_tokens if config.objective == "grpo" else 0)
+        longest = data.longest + config.workload.new_tokens
         return cls(config, load_engine(config, longest=longest), data.train, data.validation, data, objective)
 
     def fit(self, callbacks: Sequence[Callback] = ()) -> None:
-        """Train until the last step, or until stopped. The first worker calls the callbacks after each step."""
+        """Train until the last step, or until stopped. The first rank calls the callbacks after each step."""
         start: Metrics = {}
         if self.step == 0:
             self._preview()
@@ -91,16 +91,18 @@ class Trainer:
                     callback(self, metrics)
 
     def train_step(self, examples: Sequence[Example]) -> Metrics:
+        """Take one optimizer step on these examples."""
         began = time.perf_counter()
         batch = self.objective.prepare(Batch(self.engine, examples, self.objective.whole), self.step + 1)
         return self._update(batch, began)
 
     def validate(self) -> Metrics:
+        """The objective's metrics on the fixed sample of held-out examples, each named `val_...`."""
         if not self.validation:
             return {}
-        figures = self.objective.validate(Batch(self.engine, self.validation, self.objective.whole))
-        self._check_finite("validation loss", figures["loss"])
-        return {f"val_{name}": value for name, value in figures.items()}
+        metrics = self.objective.validate(Batch(self.engine, self.validation, self.objective.whole))
+        self._check_finite("validation loss", metrics["loss"])
+        return {f"val_{name}": value for name, value in metrics.items()}
 
     def examples(self, step: int) -> list[Example]:
         """The examples of a step, counted from 1."""
@@ -109,15 +111,17 @@ class Trainer:
         return [schedule.cut_documents(example, limit) for example in examples] if limit else examples
 
     def stop(self, reason: str) -> None:
-        """End `fit` after this step, or after the last of GRPO's updates on these replies."""
+        """End `fit` after this step, or after the last of the objective's updates on this batch."""
         self.stop_reason = self.stop_reason or reason
 
     @property
     def finished(self) -> bool:
+        """Whether no step is left to take."""
         return self.step >= self.steps or self.out_of_patience
 
     @property
     def out_of_patience(self) -> bool:
+        """Whether early stopping has ended the run."""
         return self.config.patience is not None and self.since_best >= self.config.patience
 
     @property
@@ -133,17 +137,17 @@ class Trainer:
     def state(self) -> tuple[dict[str, Any], Arrays]:
         """There is no random state or data position to keep: both follow from the seed and the step."""
         record = {name: getattr(self, name) for name in ("step", "best_step", "best_val_loss", "since_best")}
-        own = {_OBJECTIVE + name: array for name, array in self.objective.state().items()}
-        return record, self.engine.state() | own
+        of_objective = {_OBJECTIVE + name: array for name, array in self.objective.state().items()}
+        return record, self.engine.state() | of_objective
 
     def load_state(self, record: dict[str, Any], arrays: Arrays) -> None:
         """Go on from a `state`. The engine must be freshly loaded."""
         self.step, self.since_best = record["step"], record["since_best"]
         self.best_step, self.best_val_loss = record["best_step"], record["best_val_loss"]
-        own = {name for name in arrays if name.startswith(_OBJECTIVE)}
-        self.objective.load_state({name.removeprefix(_OBJECTIVE): arrays[name] for name in own})
+        of_objective = {name for name in arrays if name.startswith(_OBJECTIVE)}
+        self.objective.load_state({name.removeprefix(_OBJECTIVE): arrays[name] for name in of_objective})
         self._preview()
-        self.engine.load_state({name: array for name, array in arrays.items() if name not in own})
+        self.engine.load_state({name: array for name, array in arrays.items() if name not in of_objective})
 
     def _batch(self, step: int) -> Batch:
         return Batch(self.engine, self.examples(step), self.objective.whole)
@@ -157,6 +161,7 @@ class Trainer:
         engine, lr = self.engine, schedule.learning_rate(self.config, self.step + 1, self.steps)
 
         def update(packs: list[Pack]) -> tuple[float, list[Callable[[], np.ndarray]]]:
+            # Gradient accumulation: each pack adds its gradient, and the step applies their sum.
             pending = [engine.forward_backward(pack, self.objective.weights(batch, pack)) for pack in packs]
             return engine.step(lr), pending
 
@@ -169,7 +174,7 @@ class Trainer:
         return {
             "step": self.step,
             **totals,
-            **batch.figures,
+            **batch.metrics,
             "lr": lr,
             "grad_norm": float(grad_norm),
             "tokens": sum(example.tokens for example in batch.examples),
@@ -180,15 +185,15 @@ class Trainer:
         }
 
     def _validate_for_best(self) -> Metrics:
-        figures = self.validate()
-        if figures and (self.best_val_loss is None or figures["val_loss"] < self.best_val_loss):
-            self.best_step, self.best_val_loss, self.since_best = self.step, figures["val_loss"], 0
-        elif figures:
+        metrics = self.validate()
+        if metrics and (self.best_val_loss is None or metrics["val_loss"] < self.best_val_loss):
+            self.best_step, self.best_val_loss, self.since_best = self.step, metrics["val_loss"], 0
+        elif metrics:
             self.since_best += 1
-        return figures
+        return metrics
 
     def _agreed_to_stop(self) -> bool:
-        """All workers must leave at the same step, whichever of them was asked."""
+        """All ranks must leave at the same step, whichever of them was asked."""
         asked = np.array([self.stop_reason is not None], np.float32)
         if self.can_pause and self.engine.sum_over_workers(asked)[0]:
             self.stop("Another worker was stopped.")
@@ -201,13 +206,12 @@ class Trainer:
 
 
 class Diverged(Failure):
+    """A loss, a gradient or a weight is no longer finite."""
+
     def __str__(self) -> str:
         return f"{self.args[0]}, so training has stopped. Earlier checkpoints are kept. Try a lower --lr."
 
 
 def make_objective(config: TrainConfig, data: TrainingData | None) -> Objective:
-    if config.objective != "grpo":
-        return Dpo(config) if config.objective == "dpo" else Sft()
-    if data is None:
-        raise InputError("data", "GRPO needs rows and a tokenizer", "Pass what `prepare` returns.")
-    return Grpo(config, data)
+    """The objective that `config` names, which has no setting left open."""
+    return config.objective_class(config, data)

@@ -16,7 +16,8 @@ from typing import Any
 
 import numpy as np
 
-from workbench.config.train import TrainConfig, reward_file
+from workbench.config.common import CommonConfig
+from workbench.config.settings import setting
 from workbench.data import images
 from workbench.data.images.pixels import open_image
 from workbench.data.rows import Row
@@ -27,6 +28,35 @@ from workbench.storage import read_json_object
 
 REFERENCE_COLUMNS = ("answer", "solution", "ground_truth", "reference")
 _CHOICES = "exact_match, final_number, regex:PATTERN, json, json:SCHEMA_FILE, tool_call, length:N or FILE.py:FUNCTION"
+
+
+def reward_file(spec: str) -> str | None:
+    """The Python file that a reward runs, or the schema that it reads."""
+    kind, _, argument = spec.partition(":")
+    if kind in ("regex", "length") or not argument:
+        return None
+    return argument if kind == "json" else spec.rpartition(":")[0]
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardConfig(CommonConfig):
+    """What scores a reply."""
+
+    title = "GRPO"
+
+    reward: tuple[str, ...] = setting(
+        (),
+        "What scores a reply: exact_match, final_number, regex:PATTERN, json, json:SCHEMA_FILE, tool_call, "
+        "length:CHARACTERS or FILE.py:FUNCTION.",
+        path=reward_file,
+    )
+    reward_weight: tuple[float, ...] = setting((), "A weight for each reward, in their order. Default: 1.")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.reward_weight and len(self.reward_weight) != len(self.reward):
+            counts = f"there are {len(self.reward_weight)} weights for {len(self.reward)} rewards"
+            raise InputError("--reward-weight", counts, "Give one for each --reward, or none.")
 
 
 @dataclass(frozen=True)
@@ -46,7 +76,7 @@ class Reward:
 class Rewards:
     """The run's rewards, with their weights."""
 
-    def __init__(self, config: TrainConfig) -> None:
+    def __init__(self, config: RewardConfig) -> None:
         self.config = config
         self.trainer_state = SimpleNamespace(global_step=0, max_steps=0)
         self.logged: dict[str, float] = {}  # what the functions gave to `log_metric`

@@ -2,20 +2,19 @@
 
 import functools
 import math
+from typing import Any
 
 import numpy as np
 
 from workbench.config.train import TrainConfig
 from workbench.data.examples import Example, TokenSequence
 
-_ADAPTER_LR = {"sft": 2e-4, "dpo": 2e-5, "grpo": 1e-4}
-_FULL_LR = {"sft": 2e-5, "dpo": 1e-6, "grpo": 2e-6}
 _SCRATCH_LR = 1e-3
 
 
-def resolve(config: TrainConfig, examples: int) -> TrainConfig:
-    """Choose the settings that were left open."""
-    defaults = _defaults(config, total_steps(config, examples))
+def resolve(config: TrainConfig, examples: int, updates: int | None = None) -> TrainConfig:
+    """Choose the settings that were left open. `updates` is as for `total_steps`."""
+    defaults = _defaults(config, total_steps(config, examples, updates))
     return config.replace(**{name: value for name, value in defaults.items() if getattr(config, name) is None})
 
 
@@ -25,24 +24,27 @@ def reopened(config: TrainConfig, steps: int | None) -> TrainConfig:
     return config.replace(**{name: None for name, value in defaults.items() if getattr(config, name) == value})
 
 
-def _defaults(config: TrainConfig, steps: int) -> dict[str, float | None]:
-    rates = _FULL_LR if config.method == "full" else _ADAPTER_LR
+def _defaults(config: TrainConfig, steps: int) -> dict[str, Any]:
+    objective = config.objective_class
+    lr = objective.full_lr if config.method == "full" else objective.adapter_lr
     return {
         "epochs": None if config.steps else 1,
-        "lr": _SCRATCH_LR if config.from_scratch else rates[config.objective],
+        "lr": _SCRATCH_LR if config.from_scratch else lr,
         "warmup_steps": steps // 20,
         "curriculum_steps": math.ceil(steps / 2) if config.curriculum_length else None,
         "eval_every": max(5, math.ceil(steps / 10)),
-        "beta": {"dpo": 0.1, "grpo": 0.0}.get(config.objective),
+        **objective.defaults,
     }
 
 
-def total_steps(config: TrainConfig, examples: int) -> int:
+def total_steps(config: TrainConfig, examples: int, updates: int | None = None) -> int:
+    """A run's optimizer steps, with `updates` on each batch: by default those of the objective that `config` names."""
     batches = math.ceil(round((config.epochs or 1) * batches_per_epoch(config, examples), 6))
-    return config.steps or max(1, batches) * (config.updates if config.objective == "grpo" else 1)
+    return config.steps or max(1, batches) * (updates or config.workload.updates)
 
 
 def batches_per_epoch(config: TrainConfig, examples: int) -> int:
+    """The last batch counts, even if it is short."""
     return math.ceil(examples / config.batch_size)
 
 
@@ -54,6 +56,7 @@ def batch_indices(config: TrainConfig, examples: int, batch: int) -> list[int]:
 
 @functools.lru_cache(maxsize=2)
 def shuffled(count: int, seed: int, epoch: int = 0) -> np.ndarray:
+    """The order of an epoch's examples."""
     return np.random.default_rng([seed, epoch]).permutation(count)
 
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from workbench.config.settings import describe
+from workbench.config.cache_key import reading_key
 from workbench.config.source import SourceConfig
 from workbench.data import logs, readers, schemas
 from workbench.data.images.finding import locate
@@ -84,9 +84,8 @@ def parts(source: str, options: SourceConfig) -> list[str]:
 def fingerprint(source: str, options: SourceConfig) -> str:
     """Changes when the rows would. Reads no data."""
     files = [file for split in _list(source, options).splits.values() for file in split]
-    settings = [getattr(options, name) for name in describe(SourceConfig)]
     versions = [(file.name, file.size, file.version) for file in files]
-    state = [READING_VERSION, options.data_kind, settings, RowMaker(options).given_tools, versions]
+    state = [READING_VERSION, options.data_kind, reading_key(options), RowMaker(options).given_tools, versions]
     return hashlib.sha256(json.dumps(state).encode()).hexdigest()[:32]
 
 

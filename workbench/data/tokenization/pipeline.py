@@ -10,6 +10,7 @@ from typing import cast
 
 from filelock import FileLock
 
+from workbench.config.cache_key import tokenizing_key
 from workbench.config.data import DataConfig, DataKind
 from workbench.config.settings import describe, setting
 from workbench.data import cache, sources
@@ -70,8 +71,7 @@ class Pipeline:
         self.row_tokenizer = RowTokenizer(renderer, config, kind, limit)
         # The split, the mix and the seed don't change the cache.
         read_as = [(sources.fingerprint(source, self._config), part) for source, part in parts]
-        choices = [kind, config.replies, config.reasoning, config.dedupe, config.redact]
-        self.folder = cache.folder_for([read_as, renderer.fingerprint, limit, choices])
+        self.folder = cache.folder_for([read_as, renderer.fingerprint, limit, [kind, *tokenizing_key(config)]])
 
     def rows(self) -> Iterator[Row]:
         """In the cache's order, straight from the sources."""

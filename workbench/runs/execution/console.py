@@ -13,12 +13,14 @@ from tqdm import tqdm
 from tqdm.contrib.logging import logging_redirect_tqdm
 
 from workbench.terminal import ProgressBar
+from workbench.training.objectives import OBJECTIVES
 from workbench.units import size
 
 log = logging.getLogger(__name__)
 
 _LINE_SECONDS = 2.0
-_SHOWN = ("loss", "accuracy", "reward", "kl", "val_loss", "val_accuracy", "val_reward")
+_PROGRESS = dict.fromkeys(["loss", "accuracy", *(objective.headline for objective in OBJECTIVES.values()), "kl"])
+_SHOWN = (*_PROGRESS, *(f"val_{name}" for name in _PROGRESS))
 
 
 class Console:

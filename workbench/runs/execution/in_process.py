@@ -92,7 +92,7 @@ def _check_same_run(run: Run, record: dict[str, Any], data: TrainingData, object
     if record["objective"] != type(objective).__name__:
         fix = "Resume it from Python, and pass that objective."
         raise InputError(run.name, f"was trained with the objective {record['objective']}", fix)
-    if total_steps(run.config, len(data.train)) < record["step"]:
+    if total_steps(run.config, len(data.train), objective.updates) < record["step"]:
         raise InputError(run.name, f"has already taken {record['step']} steps", "Give more --steps or --epochs.")
 
 

@@ -11,10 +11,9 @@ from workbench.engines.protocol import Sampling
 from workbench.runs.execution.console import Console
 from workbench.runs.store.checkpoints import prune_checkpoints, write_checkpoint
 from workbench.runs.store.folder import Run
-from workbench.training.data import TrainingData
-from workbench.training.generation import generate, sample_prompts, without_stop
+from workbench.training.data import TrainingData, sample_prompts
+from workbench.training.generation import generate, without_stop
 from workbench.training.loop import Diverged, Metrics, Trainer
-from workbench.training.objectives.grpo import Grpo
 
 log = logging.getLogger(__name__)
 
@@ -93,8 +92,8 @@ class Recorder:
 
     def _write_status(self, **changes: object) -> None:
         trainer = self._trainer
-        if isinstance(trainer.objective, Grpo) and trainer.objective.latest:
-            self._run.save_rollouts(trainer.objective.latest)
+        if rollouts := trainer.objective.latest_rollouts():
+            self._run.save_rollouts(rollouts)
         place = {name: getattr(trainer, name) for name in ("step", "steps", "best_step", "best_val_loss")}
         self._run.update_status(**place, figures=self._figures, **changes)
         self._status_time = time.monotonic()

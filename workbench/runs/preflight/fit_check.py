@@ -96,13 +96,13 @@ def _estimate(config: TrainConfig, longest: int, step_tokens: int | None = None)
     tokens = (step_tokens or _sequences_in_a_step(config) * longest) // config.workers
     one = estimate(config.replace(memory_limit=limit / sharing / GIB), longest, tokens)
     needed = one.bytes
-    if config.method == "full" and config.objective == "grpo" and config.beta:  # the KL term's copy of the model
+    if config.method == "full" and config.workload.needs_reference:  # a second copy of the model
         needed += one.trainable_parameters * (2 if one.plan.config.dtype == "bfloat16" else 4)
     return dataclasses.replace(one, bytes=needed * sharing, limit=limit)
 
 
 def _sequences_in_a_step(config: TrainConfig) -> int:
-    return config.batch_size * (config.generations if config.objective == "grpo" else 1)
+    return config.batch_size * config.workload.sequences
 
 
 def remedies_within(config: TrainConfig, longest: int, limit: float) -> Iterator[Remedy]:

@@ -159,8 +159,8 @@ def _result(comparison: Comparison, cell: Cell) -> Result:
     timed, peak = metrics[comparison.plan.untimed_steps :], max(line["peak_memory"] for line in metrics)
     if peak > (limit := memory_limit(config)):
         result = dataclasses.replace(result, outcome="does not fit", note=f"over the limit of {units.size(limit)}")
-    # GRPO draws its own replies, so the sizes of its steps differ from cell to cell.
-    sizes = [(line["tokens"], line["trained_tokens"]) for line in metrics if config.objective != "grpo"]
+    # Where the model samples what it trains on, the sizes of the steps differ from cell to cell.
+    sizes = [(line["tokens"], line["trained_tokens"]) for line in metrics if not config.workload.new_tokens]
     steps = f"{run.checkpoint('last').record()['data']} {sizes}"
     return dataclasses.replace(
         result,
@@ -191,7 +191,8 @@ def _method(comparison: Comparison, same_steps: bool) -> str:
     adapter = "Full fine-tuning" if base.method == "full" else f"{base.method} of rank {base.rank}"
     checked = "took the same steps" if same_steps else "did NOT take the same steps: the data changed meanwhile"
     return (
-        f"{base.objective.upper()} on {', '.join(Path(source).name for source in base.data)}: {adapter}, {base.dtype}, "
+        f"{base.objective_class.title} on {', '.join(Path(source).name for source in base.data)}: "
+        f"{adapter}, {base.dtype}, "
         f"{f'{base.steps} steps' if base.steps else f'{base.epochs:g} epochs'} at batch size {base.batch_size}, "
         f"seed {base.seed}. Each cell ran in its own process. Finished cells of one model and length {checked}. "
         f"Timings leave out validation and start at step {grid.untimed_steps + 1}. "

@@ -24,12 +24,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_SPACE = ("lr=2e-5..2e-3", "rank=4,8,16,32")
 _OF_THE_ADAPTER = ("rank", "alpha", "layers")
-# Any other setting changes no result, or changes what the validation loss means.
-VARIABLE = (
-    *("lr", "schedule", "warmup_steps", "batch_size", "weight_decay", "max_grad_norm"),
-    *("method", "dropout", "bits", *_OF_THE_ADAPTER),
-    *("beta", "generations", "temperature", "clip"),
-)
+VARIABLE = tuple(name for name, described in describe(TrainConfig).items() if described.sweep)
 HEADERS = ("Trial", "Settings", "Val loss", "Outcome")
 _OUTCOMES = {"COMPLETE": "finished", "PRUNED": "pruned", "FAIL": "failed"}
 
@@ -39,7 +34,7 @@ class Search(Settings):
     title = "Search"
 
     vary: tuple[str, ...] = setting(
-        (), f"A setting with its range or its choices. Default: {' and '.join(DEFAULT_SPACE)}."
+        (), f"A setting with its range or its choices. Default: {' and '.join(DEFAULT_SPACE)}.", free_text=True
     )
     trials: int = setting(12, "How many settings are tried.", least=1, most=10_000)
     trial_steps: int = setting(40, "Steps of each trial.", least=1)
@@ -74,8 +69,9 @@ class Sweep(Study[Search]):
             unused = {one for value in values for one in base.replace(**{varied: value}).unused()}
             if flag(varied) in unused or (base.start_from and varied in ("method", *_OF_THE_ADAPTER)):
                 raise InputError("--vary", f"{varied} has no effect on this run", "Vary another setting.")
-            if varied == "beta" and base.objective == "dpo":
-                raise InputError("--vary", "beta scales DPO's loss, so trials can't be ranked", "Leave it out.")
+            if varied in base.objective_class.loss_scaled_by:
+                what = f"{varied} scales {base.objective_class.title}'s loss, so trials can't be ranked"
+                raise InputError("--vary", what, "Leave it out.")
         return cls._new(base, search, name)
 
     def extend(self, trials: int) -> None:

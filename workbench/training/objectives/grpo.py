@@ -2,19 +2,39 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from workbench.config.train import TrainConfig
+from workbench.config.common import ReferenceConfig
+from workbench.config.settings import setting
 from workbench.data.examples import Example
 from workbench.engines.protocol import Engine, Sampling
+from workbench.errors import InputError
 from workbench.training.batch import Batch
-from workbench.training.data import TrainingData
-from workbench.training.generation import draw_seed, generate, without_stop
-from workbench.training.objectives.base import Objective, Term, score_examples
-from workbench.training.rewards import Reply, Rewards, prompt_text
-from workbench.training.schedule import total_steps
+from workbench.training.generation import generate, sampling_seed, without_stop
+from workbench.training.objectives.base import Objective, Term, Workload, score_examples
+from workbench.training.rewards import Reply, RewardConfig, Rewards, prompt_text
+
+if TYPE_CHECKING:
+    from workbench.training.data import TrainingData
+    from workbench.training.loop import Trainer
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrpoConfig(RewardConfig, ReferenceConfig):
+    """The settings that GRPO reads."""
+
+    title = "GRPO"
+
+    generations: int = setting(8, "Replies drawn for each prompt.", least=2, most=1024, sweep=True)
+    max_prompt_length: int | None = setting(
+        None, "Longest prompt in tokens. Default: what leaves room for the reply.", least=8
+    )
+    temperature: float = setting(1.0, "How freely replies are drawn.", above=0, sweep=True)
+    clip: float = setting(0.2, "How far a token's probability may move on one batch of replies.", above=0, sweep=True)
+    updates: int = setting(1, "Optimizer steps on each batch of replies.", least=1)
+    truncated: Literal["keep", "mask"] = setting("keep", "Train on replies that hit the limit, or mask them.")
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,16 +45,53 @@ class Rollout(Example):
 
 
 class Grpo(Objective):
-    def __init__(self, config: TrainConfig, data: TrainingData) -> None:
+    """A clipped policy gradient, in which a reply's advantage is its reward measured against its group's."""
+
+    name, title, learns_from = "grpo", "GRPO", "rewards"
+    settings = GrpoConfig
+    data_kind = "prompt"
+    adapter_lr, full_lr = 1e-4, 2e-6
+    defaults = {"beta": 0.0}
+    presets = {
+        "Quick rewards: the right number, as in find-the-number (GRPO)": {
+            "reward": ("final_number",),
+            "max_new_tokens": 8,
+            "steps": 24,
+            "lr": 3e-4,
+        },
+        "Rewards: answers that can be checked (GRPO)": {"reward": ("final_number",), "batch_size": 4},
+    }
+    headline = "reward"  # its loss says nothing about its progress
+    charts = {
+        "Reward": {"training": "reward", "validation": "val_reward"},
+        "Reply length": {"tokens": "completion_length"},
+        "KL from the start": {"KL": "kl"},
+        "Share of groups with equal rewards": {"share": "equal_groups"},
+    }
+
+    def __init__(self, config: GrpoConfig, data: "TrainingData | None" = None) -> None:
+        if data is None:
+            raise InputError("data", "GRPO needs rows and a tokenizer", "Pass what `prepare` returns.")
         self.config, self.data, self.beta, self.updates = config, data, config.beta or 0.0, config.updates
-        self.figures = ("clipped", "kl") if self.beta else ("clipped",)
+        self.metric_names = ("clipped", "kl") if self.beta else ("clipped",)
         self.linear = self.updates == 1 and not self.beta
         self.rewards = Rewards(config)
-        self.rewards.trainer_state.max_steps = total_steps(config, len(data.train))
         self.rewards.check_row(data.row(data.train[0]))
         self.latest: list[dict[str, Any]] = []  # the last batch's replies, to show
         self._drawn: dict[Example, np.ndarray] = {}  # each reply's log-probabilities when it was drawn
         self._reference: dict[Example, list[np.ndarray]] = {}
+
+    @classmethod
+    def workload(cls, config: GrpoConfig) -> Workload:
+        return Workload(
+            config.generations, config.max_new_tokens, config.max_prompt_length, config.updates, bool(config.beta)
+        )
+
+    def on_model_loaded(self, trainer: "Trainer") -> None:
+        self.rewards.trainer_state.max_steps = trainer.steps
+
+    def latest_rollouts(self) -> list[dict[str, Any]]:
+        return self.latest
 
     def prepare(self, batch: Batch, step: int) -> Batch:
         self.rewards.trainer_state.global_step = step - 1
@@ -52,8 +109,8 @@ class Grpo(Objective):
         ]
         rollouts = self.batch_of(batch.engine, prompts, [reply.tokens for reply in replies], advantages.ravel())
         spreads = np.ma.masked_invalid(groups).std(axis=1, ddof=1).filled(0)
-        rollouts.figures = self._summary(replies, scores) | self.rewards.logged
-        rollouts.figures |= {
+        rollouts.metrics = self._summary(replies, scores) | self.rewards.logged
+        rollouts.metrics |= {
             "reward_std": float(spreads.mean()),
             "equal_groups": float(np.mean(~advantages.any(axis=1))),
         }
@@ -80,12 +137,12 @@ class Grpo(Objective):
         clipped = bounded * advantage < ratio * advantage
         loss = -advantage * np.where(clipped, bounded, ratio)
         weights = advantage * np.where(clipped, 0, ratio)
-        figures = {"clipped": share * clipped.sum()}
+        metrics = {"clipped": share * clipped.sum()}
         if self.beta:
             gap = self._reference[example][0] - now
             kl = ratio * (np.exp(gap) - gap - 1)  # weighted by the ratio, so that its gradient is unbiased
-            loss, weights, figures["kl"] = loss + self.beta * kl, weights + self.beta * ratio * gap, share * kl.sum()
-        return Term(share * loss.sum(), [share * weights], figures)
+            loss, weights, metrics["kl"] = loss + self.beta * kl, weights + self.beta * ratio * gap, share * kl.sum()
+        return Term(share * loss.sum(), [share * weights], metrics)
 
     def validate(self, batch: Batch) -> dict[str, float]:
         """The reward of one greedy reply to each prompt. Its negative stands as the loss, so that lower is better."""
@@ -98,7 +155,7 @@ class Grpo(Objective):
     ) -> list[Reply]:
         """Each worker draws for its share of the prompts, and then all know all replies."""
         renderer, limit = self.data.renderer, self.config.max_new_tokens
-        seed = draw_seed(self.config.seed, step, engine.worker)
+        seed = sampling_seed(self.config.seed, step, engine.worker)
         sampling = Sampling(limit, temperature, stop_tokens=tuple(renderer.stop_tokens), seed=seed)
         own = [place for place in range(len(prompts) * count) if place // count % engine.workers == engine.worker]
         table = np.zeros((len(prompts) * count, limit), np.float32)  # one more than each token; zero is none
