@@ -12,6 +12,10 @@ class InputError(Exception):
         return f"{self.where}: {self.what.rstrip('.')}. {self.fix}"
 
 
+class Damaged(InputError):
+    """A stored file that is no longer as it was written."""
+
+
 class Failure(Exception):
     """A job that went wrong for a known reason other than its input. Also shown as one message."""
 

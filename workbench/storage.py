@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import InputError
+from workbench.errors import Damaged, InputError
 from workbench.macos import is_empty
 
 PARTIAL = ".partial-"
@@ -69,9 +69,9 @@ def read_json_object(path: Path) -> dict[str, Any]:
     except OSError as error:
         raise InputError(path, f"can't be read ({error.strerror})", "Check the path.") from None
     except (ValueError, RecursionError) as error:
-        raise InputError(path, f"is not valid JSON ({error})", "Repair the file.") from None
+        raise Damaged(path, f"is not valid JSON ({error})", "Repair the file.") from None
     if not isinstance(content, dict):
-        raise InputError(path, "holds no JSON object", 'It should look like {"name": value}.')
+        raise Damaged(path, "holds no JSON object", 'It should look like {"name": value}.')
     return content
 
 

@@ -7,7 +7,7 @@ import pytest
 from tests.runs.helpers import QUICKEST_ENGINE, exit_status, start_process
 from workbench.config.train import TrainConfig
 from workbench.runs import queue
-from workbench.runs.queue import dispatcher as worker
+from workbench.runs.queue import dispatcher
 from workbench.runs.store.folder import Run
 
 
@@ -19,31 +19,31 @@ def config(tiny_model):
 
 @pytest.fixture
 def forked_queue(monkeypatch):
-    """The real queue, without the seconds that new processes spend on imports. Yields its workers so far."""
-    dispatchers, workers = [], []
+    """The real queue, without the seconds that new processes spend on imports. Yields its jobs so far."""
+    dispatchers, jobs = [], []
 
     def start_dispatcher():
-        dispatchers.append(threading.Thread(target=worker.dispatch, daemon=True))
+        dispatchers.append(threading.Thread(target=dispatcher.dispatch, daemon=True))
         dispatchers[-1].start()
 
-    def work_apart(ticket):
-        workers.append(process := start_process(worker.work, ticket, output=Run(ticket.job).log_path))
+    def run_in_subprocess(ticket):
+        jobs.append(process := start_process(dispatcher.run_job, ticket, output=Run(ticket.job).log_path))
         return exit_status(process)
 
     monkeypatch.setattr(queue, "_start_dispatcher", start_dispatcher)
-    monkeypatch.setattr(worker, "_work_apart", work_apart)
-    yield workers
+    monkeypatch.setattr(dispatcher, "_run_in_subprocess", run_in_subprocess)
+    yield jobs
     for ticket in queue.tickets():
         ticket.take()
-    for process in workers:
+    for process in jobs:
         process.kill()
-    for dispatcher in dispatchers:
-        dispatcher.join()
+    for thread in dispatchers:
+        thread.join()
 
 
 @pytest.fixture(autouse=True)
 def no_job_outlives_its_test(workbench_home):
-    """A detached worker is nobody's child, but it carries the test's own home folder."""
+    """A detached job is nobody's child, but it carries the test's own home folder."""
     yield
     for process in psutil.process_iter():
         with suppress(psutil.Error):

@@ -5,9 +5,10 @@ import psutil
 import pytest
 
 from tests.runs.helpers import flags, start_command, wait_for_end, wait_until
-from workbench.cli import main
+from workbench.cli import main, ui
 from workbench.engines.adapter import read_adapter
 from workbench.errors import InputError
+from workbench.models import model_code
 from workbench.runs import queue
 from workbench.runs.execution.in_process import execute
 from workbench.runs.queue import device_lock
@@ -130,3 +131,33 @@ def test_macos_is_kept_awake_while_the_device_is_held(tmp_path, monkeypatch):
         pid, *options = wait_until(lambda: called.exists() and called.read_text().split())
         assert options == ["-i", "-s", "-w", str(os.getpid())]
     assert not psutil.pid_exists(int(pid))
+
+
+def test_a_dispatcher_gives_each_job_the_rights_of_whoever_queued_it(
+    config, hub, empty_hub_cache, tiny_model, tmp_path, monkeypatch
+):
+    hub.add_model("ada/private", tiny_model)
+    hub.repos["ada/private"].private = True
+    (owners_directory := tmp_path / "owner").mkdir()
+    (owners_directory / "diary.txt").write_text("Dear diary, " * 50)
+    monkeypatch.chdir(owners_directory)
+
+    with holding_device():
+        queue.submit_new(config.replace(data="absent.jsonl"))  # the owner's command starts the dispatcher
+        wait_until(lambda: is_held(queue.dispatcher_lock()))
+        with monkeypatch.context() as shared_app:
+            shared_app.setattr(os, "environ", dict(os.environ))
+            shared_app.chdir(tmp_path)
+            ui._confine(tmp_path, {"code": False, "hub_login": False, "paths": False})
+            with_token = queue.submit_new(config.replace(model="ada/private"))
+            with_file = queue.submit_new(config.replace(data="diary.txt"))
+        owners = queue.submit_new(config.replace(model="ada/private", steps=1))
+        tickets = queue.tickets()
+
+    assert "the Hub offers no model of that name" in wait_for_end(with_token).message
+    assert "no such file" in wait_for_end(with_file).message
+    assert wait_for_end(owners).state == "finished"
+    # The other way round, a dispatcher that the shared app started gives the owner's job its rights back.
+    visitors_environment = tickets[1].rights.applied_to(os.environ)
+    assert model_code.FORBIDDEN in visitors_environment
+    assert not tickets[3].rights.applied_to(visitors_environment).keys() & {model_code.FORBIDDEN, "HF_TOKEN_PATH"}

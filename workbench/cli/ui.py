@@ -16,6 +16,7 @@ from workbench.demo.limits import MODEL, Limits
 from workbench.errors import InputError
 from workbench.loopback import LOOPBACK
 from workbench.models import model_code, model_folder
+from workbench.runs.queue.rights import TOKEN_VARIABLES
 
 _ALLOWANCES = {
     "paths": "Visitors may read and write this machine's files.",
@@ -103,7 +104,7 @@ def _confine(folder: Path, allowed: dict[str, bool]) -> None:
     if not allowed["code"]:
         os.environ[model_code.FORBIDDEN] = "1"
     if not allowed["hub_login"]:
-        hidden += ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_OIDC_RESOURCE"]
+        hidden += TOKEN_VARIABLES
         os.environ |= {"HF_TOKEN_PATH": str(folder / "no-token"), "HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}
     for name in hidden:
         os.environ.pop(name, None)

@@ -1,25 +1,29 @@
 """The queue: one ticket on disk for each waiting job, so that it outlives the app and a restart of the machine.
 
-A detached dispatcher starts a worker for one ticket after another, and ends when none is left (see `worker`).
+A job is a run or a sweep. The detached `dispatcher` gives each in turn a process, and ends when none is left.
 """
 
+import logging
 import shlex
 import subprocess
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
 from workbench.config.train import TrainConfig
-from workbench.errors import InputError
+from workbench.errors import Damaged, InputError
 from workbench.macos import without_finder_files
 from workbench.paths import home
 from workbench.runs.queue.device_lock import device_is_held, is_held
+from workbench.runs.queue.rights import Rights
 from workbench.runs.store.folder import Run
 from workbench.storage import read_versioned, write_versioned
 from workbench.subprocesses import child_environment
+
+log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 ACTIVE = ("queued", "running")
@@ -27,17 +31,24 @@ ACTIVE = ("queued", "running")
 
 @dataclass(frozen=True)
 class Ticket:
+    """A waiting job."""
+
     path: Path
     job: Path  # the folder of a run or a sweep
     after: Path | None  # a run that must finish first
+    rights: Rights | None  # those of whoever queued it; the first release noted none
 
     @classmethod
     def read(cls, path: Path) -> Self:
         content = read_versioned(path, FORMAT_VERSION)
-        return cls(path, Path(content["job"]), content["after"] and Path(content["after"]))
+        try:
+            rights = Rights(**content["rights"]) if "rights" in content else None
+            return cls(path, Path(content["job"]), content["after"] and Path(content["after"]), rights)
+        except (KeyError, TypeError):
+            raise Damaged(path, "holds no ticket", "Delete it.") from None
 
     def take(self) -> bool:
-        """Remove it. Of a worker that starts the job and a user who cancels it, only one succeeds."""
+        """Remove it. Of the process that starts the job and a user who cancels it, only one succeeds."""
         with suppress(FileNotFoundError):
             self.path.unlink()
             return True
@@ -45,7 +56,7 @@ class Ticket:
 
 
 def submit(run: Run, after: Run | None = None) -> None:
-    """Train or resume a run in a worker of its own, once the device is free.
+    """Train or resume a run in a process of its own, once the device is free.
 
     It starts from the result of `after`. Whenever a run starts from one that is still under way, it waits for it.
     """
@@ -84,6 +95,7 @@ def stop(run: Run) -> None:
 
 
 def require_idle(run: Run) -> None:
+    """Refuse a run that trains or waits to."""
     if run.is_locked():
         raise InputError(run.name, "is in use by another process", "Wait for it, or use `workbench stop`.")
     if position(run):
@@ -101,7 +113,8 @@ def device_wanted() -> bool:
 
 
 def add(job: Path, after: Path | None = None) -> None:
-    content = {"job": str(job), "after": after and str(after)}
+    """Queue a run's or a sweep's folder, with the rights of this process."""
+    content = {"job": str(job), "after": after and str(after), "rights": asdict(Rights.of_this_process())}
     write_versioned(queue_folder() / f"{time.time_ns()}.json", content, FORMAT_VERSION)
     wake()
 
@@ -117,6 +130,10 @@ def tickets() -> list[Ticket]:
     for path in without_finder_files(queue_folder().glob("*.json")):
         try:
             found.append(Ticket.read(path))
+        except Damaged as error:
+            log.warning("%s %s, so its job has left the queue. Resume that run to queue it again.", path, error.what)
+            with suppress(OSError):
+                path.unlink()
         except InputError:
             if path.exists():  # otherwise it was taken just now
                 raise
@@ -132,8 +149,8 @@ def wake() -> None:
 def _start_dispatcher() -> None:
     # The shell returns at once, which leaves the dispatcher no child of this process, in a session of its own.
     command = shlex.join([sys.executable, "-m", "workbench.runs.queue.dispatcher"]) + " &"
-    with (queue_folder() / "dispatcher.log").open("ab") as log:
-        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+    with (queue_folder() / "dispatcher.log").open("ab") as output:
+        streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": output}
         subprocess.run(command, shell=True, check=True, env=child_environment(), start_new_session=True, **streams)
 
 

@@ -1,10 +1,11 @@
-"""The queue's processes: without an argument the dispatcher, and with a ticket's path the worker for that job."""
+"""The queue's processes: without an argument the dispatcher, and with a ticket's path that ticket's job."""
 
 import logging
 import subprocess
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from filelock import FileLock, Timeout
 
@@ -13,11 +14,13 @@ from workbench.runs import queue
 from workbench.runs.queue import Ticket
 from workbench.runs.queue.device_lock import holding_device
 from workbench.runs.store.folder import Run
+from workbench.subprocesses import child_environment, describe_exit
 
 log = logging.getLogger("workbench.runs.queue.dispatcher")
 
 
 def dispatch() -> None:
+    """Give each ticket's job a process in turn, until none is left."""
     # Look again after letting go of the lock: whoever added a ticket just then counted on this process.
     with suppress(Timeout):
         while queue.tickets():
@@ -29,7 +32,8 @@ def dispatch() -> None:
                         time.sleep(0.5)
 
 
-def work(ticket: Ticket) -> None:
+def run_job(ticket: Ticket) -> None:
+    """Wait for the device, and then do the job in this process, unless it was cancelled meanwhile."""
     from workbench.runs.launch import train
     from workbench.runs.studies.sweep import Sweep
 
@@ -58,20 +62,26 @@ def _is_due(ticket: Ticket) -> bool:
 
 def _supervise(ticket: Ticket) -> None:
     try:
-        code = _work_apart(ticket)
-        state, message = "killed" if code < 0 else "failed", f"The worker ended with status {code}. See the log."
+        code = _run_in_subprocess(ticket)
+        state, message = "killed" if code < 0 else "failed", f"Its process {describe_exit(code)} See the log."
     except OSError as error:  # such as a folder that was removed
-        code, state, message = 1, "failed", f"The worker could not be started ({error})."
+        code, state, message = 1, "failed", f"Its process could not be started ({error})."
     if code:
         ticket.take()
         _end(ticket, state, message)
 
 
-def _work_apart(ticket: Ticket) -> int:
-    """`work` in a new process, whose exit status is returned."""
+def _run_in_subprocess(ticket: Ticket) -> int:
+    """`run_job` in a new process, whose exit status is returned."""
     command = [sys.executable, "-u", "-m", "workbench.runs.queue.dispatcher", str(ticket.path)]
+    environment, directory = child_environment(), None
+    if ticket.rights:
+        environment, directory = ticket.rights.applied_to(environment), Path(ticket.rights.directory)
+        if not directory.is_dir():
+            directory = ticket.job
     with Run(ticket.job).log_path.open("ab") as output:
-        return subprocess.run(command, stdout=output, stderr=output, check=False).returncode
+        job = subprocess.run(command, stdout=output, stderr=output, env=environment, cwd=directory, check=False)
+    return job.returncode
 
 
 def _end(ticket: Ticket, state: str, message: str) -> None:
@@ -91,4 +101,4 @@ if __name__ == "__main__":
         dispatch()
     for ticket in queue.tickets():
         if sys.argv[1:] == [str(ticket.path)]:  # unless it was cancelled meanwhile
-            work(ticket)
+            run_job(ticket)
