@@ -2,14 +2,13 @@
 
 import importlib
 import os
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import gradio as gr
 from starlette.middleware import Middleware
 
-from tabs import demo_page
+from tabs import compat, demo_page
 from tabs.components import frame
 from tabs.components.page import Page
 from tabs.server.access import Access
@@ -22,7 +21,6 @@ from workbench.machine import default_model
 TABS = ("Data", "Train", "Runs", "Chat", "Evaluate", "Publish")
 USER = "workbench"
 _LARGEST_SHARED_UPLOAD = 2**31
-_SERVER_PARTS = ("uvicorn.protocols.http.auto", "uvicorn.protocols.websockets.auto", "uvicorn.lifespan.on")
 
 
 def build(access: Access, tabs: Sequence[str] = TABS) -> gr.Blocks:
@@ -56,8 +54,7 @@ def launch(
     if (share or host not in LOOPBACK) and not shared:
         raise ValueError("A shared app needs a password.")
     largest_upload = largest_upload or (_LARGEST_SHARED_UPLOAD if shared else None)
-    for part in _SERVER_PARTS:  # Gradio gives the server five seconds, too few to import these on a busy machine
-        importlib.import_module(part)
+    compat.prepare_launch(blocks)
     try:
         _, address, _ = blocks.launch(
             server_name=f"[{host}]" if ":" in host else host,
@@ -73,22 +70,22 @@ def launch(
             pwa=False,
             max_threads=100,  # also the most events at once; each visitor who waits in the demo has one
             quiet=True,
-            _frontend=False,  # or Gradio fetches the page once, and gives up if that takes three seconds
             prevent_thread_lock=True,
             **frame.launch_options(blocks),
+            **compat.LAUNCH_OPTIONS,
         )
     except OSError:
         where = f"{host}:{port or os.environ.get('GRADIO_SERVER_PORT', 7860)}"
         fix = "Choose another --port or --host. If the machine is very busy, try again."
         raise InputError(where, "the app can't listen there", fix) from None
+    compat.serve_own_scripts(blocks)
     return address
 
 
 @contextmanager
 def _framed() -> Iterator[gr.Blocks]:
-    # Otherwise Gradio sums up its last 10,000 events with pandas after each one, for a dashboard that is turned off.
-    os.environ["GRADIO_ANALYTICS_CACHE_FREQUENCY"] = str(sys.maxsize)
-    os.environ["GRADIO_DEFAULT_CONCURRENCY_LIMIT"] = "8"  # `blocks.queue` would build the whole server once more
+    compat.prepare_queue()
     with gr.Blocks(title=frame.TITLE, analytics_enabled=False, fill_width=True) as blocks:
+        compat.check(blocks)
         frame.lay_out_header()
         yield blocks

@@ -7,8 +7,6 @@ from urllib.parse import urlsplit
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-import tabs as _tabs  # noqa: F401  # before any test imports Gradio, which this speeds up
-
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"  # as in the app; Gradio's client reports its use otherwise
 PATIENCE_MS = 240_000  # a worker's first answer takes long on a busy machine
 

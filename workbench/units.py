@@ -5,7 +5,9 @@ def size(amount: float) -> str:
     """Bytes, such as "1.4 GiB"."""
     if amount >= 2**30:
         return f"{amount / 2**30:.1f} GiB"
-    return f"{amount / 2**20:.0f} MiB" if amount >= 2**20 else f"{amount / 2**10:.0f} KiB"
+    if amount >= 2**20:
+        return f"{amount / 2**20:.0f} MiB"
+    return f"{amount / 2**10:.0f} KiB" if amount >= 2**10 else f"{amount:.0f} B"
 
 
 def duration(seconds: float) -> str:

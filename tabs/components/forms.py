@@ -1,14 +1,14 @@
 """Form fields made from groups of settings."""
 
-import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import gradio as gr
 
-from workbench.config.settings import Setting, Settings, describe, flag
+from tabs import compat
+from tabs.components.wording import label
+from workbench.config.settings import Setting, Settings, describe
 
-_LABELS = {"lr": "Learning rate", "dtype": "Number type", "sft_weight": "SFT weight"}
 ASIDE = " · "  # in a dropdown's entry, between the value and what is said about it
 
 
@@ -18,7 +18,7 @@ class Form:
     def __init__(self, group: type[Settings]) -> None:
         self.settings = describe(group)
         self.fields: dict[str, gr.components.Component] = {}
-        self._folded: set[str] = set()
+        self.sections: dict[str, str] = {}  # for each folded field, the title of its section
 
     def add(self, *names: str) -> None:
         """Lay out fields in a grid."""
@@ -36,7 +36,7 @@ class Form:
         for title in filter(groups.get, groups):
             with gr.Accordion(title, open=False) as sections[title]:
                 self.add(*groups[title])
-            self._folded.update(groups[title])
+            self.sections |= dict.fromkeys(groups[title], title)
         return sections
 
     @property
@@ -55,23 +55,19 @@ class Form:
             values[name] = self.settings[name].default if value in (None, "", []) else value
         return values
 
+    def read_from(self, shown: Mapping[Any, Any]) -> dict[str, Any]:
+        """As `read`, from values by widget."""
+        return self.read([shown[widget] for widget in self.widgets])
+
     def edited(self, event: gr.EventData, shown: Sequence[Any]) -> dict[str, Any]:
         """Only the setting whose field raised the event. Events overtake each other, so the rest may be stale."""
-        # Once a handler has changed a field's choices, the target is the session's own copy of it.
-        edited = event.target.constructor_args["label"]
-        values = self.read(shown)
-        return {name: values[name] for name, field in self.fields.items() if field.constructor_args["label"] == edited}
+        edited, values = compat.widget_id(event.target), self.read(shown)
+        return {name: values[name] for name, field in self.fields.items() if compat.widget_id(field) == edited}
 
-    def in_own_words(self, error: Exception) -> str:
-        """The message, with each flag replaced by its field's label, and with the section that hides the field."""
-        names = {flag(name): name for name in self.fields}
-
-        def field(found: re.Match[str]) -> str:
-            if not (name := names.get(found[0])):
-                return found[0]
-            return f"“{label(name)}”" + f" (under {self.settings[name].group})" * (name in self._folded)
-
-        return re.sub(r"(?<![^\s(])--[a-z-]+", field, str(error))
+    def updates(self, changes: Mapping[str, Any]) -> dict[Any, Any]:
+        """New values for only the fields that `changes` names. Someone may be typing in another."""
+        filled = zip(self.fields.items(), self.fill(changes), strict=True)
+        return {field: value for (name, field), value in filled if name in changes}
 
     def fill(self, values: Mapping[str, Any]) -> list[Any]:
         """The values for `widgets` that show these settings."""
@@ -81,10 +77,6 @@ class Form:
             value = values.get(name, setting.default)
             shown.append(_as_text(setting, value) if isinstance(field, gr.Textbox) else _as_choice(value))
         return shown
-
-
-def label(name: str) -> str:
-    return _LABELS.get(name, name.replace("_", " ").capitalize().replace("Val ", "Validation ").replace("Rope", "RoPE"))
 
 
 def _field(setting: Setting) -> gr.components.Component:

@@ -1,6 +1,5 @@
 """What surrounds the tabs: the header, and the page's style, scripts and languages."""
 
-import os
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ from tabs.components import languages, views
 from tabs.components.page import LATEST
 from tabs.components.theme import theme
 from workbench import units
-from workbench.machine import memory_in_use, this_machine
+from workbench.machine import host_memory, memory_in_use, this_machine
 from workbench.paths import ASSETS
 
 TITLE = "Fine-tune Workbench"
@@ -25,11 +24,6 @@ def lay_out_header() -> None:
 
 def launch_options(blocks: gr.Blocks) -> dict[str, Any]:
     """For `blocks.launch`, once the blocks are complete."""
-    os.environ["MPLBACKEND"] = "agg"  # or the first event waits while Gradio has Matplotlib look for a display
-    # At every event, the browser goes through each component that has ever had a progress state, shown or not.
-    for event in blocks.fns.values():
-        if event.show_progress == "hidden":
-            event.show_progress_on = []
     scripts = "".join(f"<script>{{{_read(path)}}}</script>" for path in sorted(_FILES.glob("scripts/[!.]*.js")))
     return {
         "theme": theme(),
@@ -42,7 +36,9 @@ def launch_options(blocks: gr.Blocks) -> dict[str, Any]:
 
 def _header() -> str:
     machine, used = this_machine(), memory_in_use()
-    memory = views.meter(f"{units.size(used)} of {units.size(machine.memory)} in use", used, machine.memory)
+    # A Mac's GPU is granted only a part of the memory, while `used` counts all of it.
+    total = machine.memory if machine.device == "cuda" else host_memory()
+    memory = views.meter(f"{units.size(used)} of {units.size(total)} in use", used, total)
     return f"<header><h1>{_read('icon.svg')}{TITLE}</h1><p><span>{escape(machine.name)}</span>{memory}</p></header>"
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import gradio as gr
 
+from tabs import compat
 from workbench.paths import ASSETS
 
 FOLDER = ASSETS / "page" / "languages"
@@ -16,7 +17,7 @@ _KEY = "page:{}".format
 def catalogues() -> dict[str, dict[str, str]]:
     """For each language, the entries of all files in its folder. A file holds those of one tab or area."""
     merged: dict[str, dict[str, str]] = {}
-    for path in sorted(FOLDER.glob("*/*.json")):
+    for path in sorted(FOLDER.glob("*/[!.]*.json")):
         merged.setdefault(path.parent.name, {}).update(json.loads(path.read_text(encoding="utf-8")))
     return merged
 
@@ -46,6 +47,6 @@ def texts(blocks: gr.Blocks) -> Iterator[str]:
 
 
 def _places(blocks: gr.Blocks) -> Iterator[tuple[Any, str]]:
-    for block in blocks.blocks.values():
+    for block in compat.all_widgets(blocks):
         names = ["label", "info", "placeholder", "choices", *["value"] * isinstance(block, gr.Button)]
         yield from ((block, name) for name in names if getattr(block, name, None))

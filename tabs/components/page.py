@@ -2,21 +2,26 @@
 
 import functools
 import inspect
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from html import escape
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl
 
 import gradio as gr
 
+from tabs.components import wording
 from tabs.server.access import Access
+from workbench import legacy
 from workbench.config.settings import Settings, describe
+from workbench.config.train import TrainConfig
 from workbench.errors import Failure, InputError
 from workbench.runs.store.folder import Run, all_runs
 
 Group = TypeVar("Group", bound=Settings)
 Values = dict[str, Any]
+Shown = dict[Any, Any]  # values or updates, by widget
 Widgets = Sequence[gr.components.Component]
 
 # For events that keep widgets in step: no spinner, and each in its turn.
@@ -41,7 +46,8 @@ class Page:
         self.access = access
         self.settings = gr.State(first_settings)
         self.run = gr.State(None)
-        self.tabs = gr.Tabs(elem_id="tabs", overflow_behavior="wrap")
+        # No tab opens until `finish` has restored the choices, so no tab can overwrite them with its defaults.
+        self.tabs = gr.Tabs(selected="none", elem_id="tabs", overflow_behavior="wrap")
         self._blocks = blocks
         self._tabs: list[gr.Tab] = []
         self._timers: dict[gr.Timer, gr.Tab] = {}
@@ -54,27 +60,36 @@ class Page:
             yield
 
     def finish(self) -> None:
-        """Wire what needs every tab. The address names the open tab and the run, so a reload returns to them;
-        a plain address leads to the run that is training."""
+        """Wire what needs every tab, and what lets a reload return to the same place.
 
-        def restore(query: str) -> tuple[str | None, Any]:
-            tab, run = map(dict(parse_qsl(query)).get, ("tab", "run"))
-            if not tab and (busy := next((one for one in all_runs() if one.is_locked()), None)):
-                tab, run = "Train", busy.name
-            return run, self.go_to(tab) if tab and tab in names else gr.skip()
-
-        names = [tab.id for tab in self._tabs]
-        self._blocks.load(restore, gr.Textbox(visible=False), [self.run, self.tabs], js="() => firstQuery", **QUIET)
+        The address names the open tab and the run, and the browser's storage holds the settings.
+        """
+        query, stored = (gr.Textbox(visible="hidden", container=False) for _ in range(2))
+        restored = [self.settings, self.run, self.tabs]
+        recall = "() => [firstQuery, localStorage.getItem('train')]"
+        self._blocks.load(self._restore, [query, stored], restored, js=recall, **QUIET)
+        self.settings.change(lambda values: json.dumps(values), self.settings, stored, **QUIET)
+        stored.change(None, stored, js="text => text && localStorage.setItem('train', text)")
         for tab in self._tabs:  # an event's listeners run one after the other, so these come last
             tab.select(None, js=f"() => tabOpened('{tab.id}')")
             if self._timers:
                 tab.select(functools.partial(self._switch_timers, tab), outputs=list(self._timers), **QUIET)
 
+    def _restore(self, query: str, stored: str | None) -> tuple[Values, str | None, gr.Tabs]:
+        """A plain address leads to the run that is training, or else to the first tab."""
+        tab, run = map(dict(parse_qsl(query)).get, ("tab", "run"))
+        if not tab and (training := next((run for run in all_runs() if run.is_locked()), None)):
+            tab, run = "Train", training.name
+        names = [tab.id for tab in self._tabs]
+        return self.settings.value | _valid_settings(stored), run, self.go_to(tab if tab in names else names[0])
+
     def _switch_timers(self, opened: gr.Tab) -> dict[gr.Timer, gr.Timer]:
         return {timer: gr.Timer(active=tab is opened) for timer, tab in self._timers.items()}
 
     def on_open(
-        self, function: Callable[..., Any], inputs: Widgets = (), outputs: Widgets = (), js: str | None = None
+        self, function: Callable[..., Any], inputs: Shown = dict[Any, Any]  # values or updates, by widget
+Widgets = (), outputs: Shown = dict[Any, Any]  # values or updates, by widget
+Widgets = (), js: str | None = None
     ) -> Any:
         """Run a handler whenever the tab that is being built comes into view."""
         return self._tabs[-1].select(handler(function), list(inputs), list(outputs), js=js, **QUIET)
@@ -119,6 +134,19 @@ class Page:
         return picker
 
 
+def _valid_settings(stored: str | None) -> Values:
+    """Those that still mean something. They were stored as typed, perhaps by another release."""
+    try:
+        values = legacy.current_keys(json.loads(stored or "{}"))
+    except (ValueError, AttributeError):
+        return {}
+    valid = {}
+    for name, setting in describe(TrainConfig).items():
+        with suppress(KeyError, InputError):
+            valid[name] = setting.parse(values[name])
+    return valid
+
+
 def run_choices(chosen: str | None, any_source: bool = False) -> gr.Dropdown:
     """What a handler returns to bring a run picker up to date."""
     names = [run.name for run in all_runs()]
@@ -153,4 +181,4 @@ def _plain_errors() -> Iterator[None]:
         yield
     except (InputError, Failure) as error:
         title = "That can't be used" if isinstance(error, InputError) else "That didn't work"
-        raise gr.Error(escape(str(error)), title=title, duration=30, print_exception=False) from None
+        raise gr.Error(escape(wording.reword(str(error))), title=title, duration=30, print_exception=False) from None

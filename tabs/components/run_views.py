@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import get_args
 
-from tabs.components import views
+from tabs.components import views, wording
 from workbench import units
 from workbench.machine import GIB
 from workbench.runs import queue
@@ -14,20 +14,20 @@ _RECENT_STEPS = 10
 _MOST_REPLIES = 32
 
 
-def state(run: Run, status: Status, metrics: Sequence[Record]) -> str:
+def state(run: Run, status: Status, metrics: Sequence[Record], fixes: str = "") -> str:
+    """The run's message or progress, then the buttons in `fixes`, then its latest metrics."""
     recent, figures = metrics[-_RECENT_STEPS:], status.figures
     seconds = sum(line["seconds"] for line in recent)
     main = run.config.objective_class.headline
-    return _headline(run, status) + views.facts(
-        {
-            "Step": f"{status.step:,} of {status.steps:,}" if status.steps else None,
-            main.capitalize(): _rounded(figures.get(main)),
-            "Validation": _rounded(figures.get(f"val_{main}", figures.get(f"start_val_{main}"))),
-            "Tokens a second": f"{sum(line['tokens'] for line in recent) / seconds:,.0f}" if seconds else None,
-            "Peak memory": units.size(max(line["peak_memory"] for line in recent)) if recent else None,
-            "Time left": units.duration(status.seconds_left) if status.seconds_left else None,
-        }
-    )
+    tiles = {
+        "Step": f"{status.step:,} of {status.steps:,}" if status.steps else None,
+        main.capitalize(): _rounded(figures.get(main)),
+        "Validation": _rounded(figures.get(f"val_{main}", figures.get(f"start_val_{main}"))),
+        "Tokens a second": f"{sum(line['tokens'] for line in recent) / seconds:,.0f}" if seconds else None,
+        "Peak memory": units.size(max(line["peak_memory"] for line in recent)) if recent else None,
+        "Time left": units.duration(status.seconds_left) if status.seconds_left else None,
+    }
+    return _headline(run, status) + fixes + views.facts(tiles)
 
 
 def curves(run: Run, metrics: Sequence[Record]) -> str:
@@ -80,7 +80,8 @@ def _headline(run: Run, status: Status) -> str:
     if status.state == "new":
         return views.note("Not started yet.")
     kind: views.Kind = "good" if status.state == "finished" else "hint" if status.state == "stopped" else "error"
-    return views.note("Failed. " * (status.state == "failed") + status.message, kind)
+    message = f"Failed. {status.message}" if status.state == "failed" else status.message
+    return views.note(wording.reword(message), kind)
 
 
 def _phases(current: Phase | None) -> str:

@@ -8,14 +8,25 @@ from typing import Literal
 
 import numpy as np
 
+from tabs.components import wording
+
 Points = Sequence[tuple[float, float]]
 Kind = Literal["hint", "good", "warning", "error"]
 _MOST_POINTS = 1000
 
 
 def note(text: str, kind: Kind = "hint") -> str:
+    """A warning or an error is put into the page's words. The other kinds may hold a user's text, which stays."""
+    if kind in ("warning", "error"):
+        text = wording.reword(text)
     role = "alert" if kind == "error" else "status"
     return f'<p class="note {kind}" role="{role}">{escape(text)}</p>'
+
+
+def link(text: str, address: str) -> str:
+    """Good news that ends in an address, which opens in a new browser tab."""
+    anchor = f'<a href="{escape(address)}" target="_blank" rel="noopener">{escape(address)}</a>'
+    return f'<p class="note good" role="status">{escape(text)} {anchor}</p>'
 
 
 def empty(text: str) -> str:

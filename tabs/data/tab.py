@@ -6,12 +6,13 @@ from typing import Any
 
 import gradio as gr
 
-from tabs.components import views
+from tabs.components import jobs, notices, views, wording
 from tabs.components.forms import Form
 from tabs.components.jobs import Call, Job
 from tabs.components.page import QUIET, Page, Values, handler, tell
 from tabs.components.pickers import data_choices, model_picker
 from tabs.components.presets import for_objective
+from tabs.components.results import Result
 from tabs.data import views as data_views
 from tabs.data.sources import IN_TURN, NewSource, Reading, instead
 from workbench.config.data import DataConfig
@@ -38,7 +39,7 @@ def build(page: Page) -> None:
     with gr.Row():
         with gr.Column(scale=2, min_width=320):
             tab.lay_out_choices()
-        with gr.Column(scale=3, min_width=320):
+        with gr.Column(scale=3, min_width=320, elem_id="data-results"):
             tab.lay_out_results()
     tab.wire()
 
@@ -79,33 +80,43 @@ class _DataTab:
             with gr.Row():
                 self.keep = gr.Button("Keep a copy", size="md")
                 self.remove = gr.Button("Remove the chosen set", size="md", variant="stop")
-            self.keeping = Job()
+            self.keeping = Job(elem_id="kept")
 
     def lay_out_results(self) -> None:
-        with gr.Column() as self.empty:
+        with gr.Column(elem_id="first-start") as self.empty:
             gr.HTML(views.heading("See what will be trained") + views.empty(_START))
             self.sample = gr.Button("Start with a sample", variant="primary")
-        self.job = Job(elem_id="data-status")
-        self.summary = gr.HTML(elem_id="data-summary")
-        with gr.Row(visible=False) as self.actions:
-            self.skip, self.dedupe, self.redact = (gr.Button(visible=False, size="md", min_width=210) for _ in range(3))
-            self.again = gr.Button("Read again", size="md")
-            self.train = gr.Button("Next: train on this", variant="primary", size="md")
-        with gr.Row(visible=False, elem_id="row-picker", equal_height=True) as self.picker:
-            self.previous = gr.Button("Previous row", size="md", min_width=90)
-            self.number = gr.Number(0, label="Row", precision=0, container=False, min_width=70)
-            self.next = gr.Button("Next row", size="md", min_width=90)
+        self.job = Job(self.form, fills_fixes=False, elem_id="data-status")
+        with self.job.result:
+            self.summary = gr.HTML(elem_id="data-summary")
+            with gr.Row():
+                action = {"visible": False, "size": "md", "min_width": 210}
+                self.skip, self.dedupe, self.redact = (gr.Button(**action) for _ in range(3))
+                self.train = gr.Button("Next: train on this", variant="primary", **action)
         style = (ASSETS / "page" / "data.css").read_text(encoding="utf-8")
-        self.row, self.charts, self.findings = (
-            gr.HTML(css_template=style, js_on_load=_OPEN_ROW, elem_id=f"data-{name}")
-            for name in ("row", "charts", "findings")
-        )
+        clickable = functools.partial(gr.HTML, css_template=style, js_on_load=_OPEN_ROW + notices.SEND_FIX)
+        with Result() as self.shown_row:
+            with gr.Row(visible=False, elem_id="row-picker", equal_height=True) as self.picker:
+                self.previous = gr.Button("Previous row", size="md", min_width=90)
+                self.number = gr.Number(0, label="Row", precision=0, container=False, min_width=70)
+                self.next = gr.Button("Next row", size="md", min_width=90)
+            self.row = clickable(elem_id="data-row")
+        with self.job.result:
+            self.charts, self.findings = clickable(elem_id="data-charts"), clickable(elem_id="data-findings")
+        self.again = gr.Button("Read again", size="md", visible=False)
 
     def wire(self) -> None:
         page, form = self.page, self.form
-        fields = [page.settings, self.asked, self.job.workers]
+        fields = [page.settings, self.asked, self.job.subprocesses]
         changed = [page.settings, self.asked, *form.widgets]
+        look = functools.partial(gr.on, [self.asked.change, self.again.click], trigger_mode="always_last")
+        self.wire_rows(look)
+        results = [self.summary, self.charts, self.findings, self.skip, self.dedupe, self.redact, self.train, self.kind]
+        self.job.on(look, self.inspect, form.widgets, [*results, *self.reading.outputs])
+        self.keeping.on(self.keep.click, self.keep_copy, [self.name, *fields, *form.widgets], changed)
+
         page.on_open(self.opened, fields, changed)
+        notices.on_fix([self.job.status, self.row, self.findings], self.apply, fields, changed, **IN_TURN)
         edits = [event for field in form.widgets for event in _edits(field)]
         gr.on(edits, self.edit, [*fields, *form.widgets], [page.settings, self.asked], **IN_TURN)
         self.new_source.wire(self.apply, fields, changed)
@@ -118,26 +129,22 @@ class _DataTab:
         ):
             button.click(functools.partial(self.apply, changes), fields, changed, **IN_TURN)
 
-        look = functools.partial(gr.on, [self.asked.change, self.again.click], trigger_mode="always_last")
-        results = [self.summary, self.charts, self.findings, self.skip, self.dedupe, self.redact, self.train, self.kind]
-        self.job.on(look, self.inspect, [self.asked], [*results, *self.reading.outputs])
-        self.wire_rows(look)
-
         self.train.click(self.hand_over, [page.settings, self.kind], [page.settings, page.tabs], **QUIET)
-        self.keeping.on(self.keep.click, self.keep_copy, [self.name, *fields], changed)
         confirm = (
             "(...values) => { if (!confirm('Remove this imported set for good?')) values[0] = []; return values; }"
         )
         self.remove.click(handler(self.remove_set), [form.fields["data"], *fields], changed, js=confirm, **QUIET)
 
     def wire_rows(self, look: Any) -> None:
-        def first(asked: Values) -> Iterator[dict[Any, Any]]:
-            chosen = bool(asked.get("data"))
-            yield {self.empty: gr.Column(visible=not chosen), self.actions: gr.Row(visible=chosen)}
+        def first(*shown: Any) -> Iterator[dict[Any, Any]]:
+            asked = self.form.read(shown)
+            chosen = bool(asked["data"])
+            yield {self.empty: gr.Column(visible=not chosen), self.again: gr.Button(visible=chosen)}
             try:
-                yield self.show_row(asked, 0) | {self.picker: gr.Row(visible=True)}
+                updates = self.show_row(asked, 0) | {self.picker: gr.Row(visible=True)}
             except (InputError, Failure):  # the inspection meets the same, and says so
-                yield {self.row: "", self.picker: gr.Row(visible=False)}
+                updates = {self.row: "", self.picker: gr.Row(visible=False)}
+            yield updates | self.shown_row.stamp(dict(zip(self.form.widgets, shown, strict=True)))
 
         def clicked(asked: Values, event: gr.EventData) -> dict[Any, Any]:
             return self.show_row(asked, int(event.row), int(event.page))
@@ -146,35 +153,29 @@ class _DataTab:
             return self.show_row(asked, max((number or 0) + by, 0))
 
         shown = [self.row, self.number]
-        look(
-            first,
-            [self.asked],
-            [*shown, self.empty, self.actions, self.picker],
-            show_progress="hidden",
-            api_visibility="private",
-        )
+        self.shown_row.belongs_to(self.form.widgets)
+        outputs = [*shown, *self.shown_row.outputs, self.empty, self.again, self.picker]
+        look(first, self.form.widgets, outputs, show_progress="hidden", api_visibility="private")
         gr.on([self.row.click, self.charts.click, self.findings.click], handler(clicked), [self.asked], shown, **QUIET)
         for event, by in ((self.previous.click, -1), (self.number.submit, 0), (self.next.click, 1)):
             event(handler(functools.partial(step, by)), [self.asked, self.number], shown, **QUIET)
 
-    def ask(self, changes: Values, settings: Values, asked: Values, workers: list[Subprocess]) -> dict[Any, Any]:
+    def ask(self, changes: Values, settings: Values, asked: Values, running: list[Subprocess]) -> dict[Any, Any]:
         """If the changes are news, what is still being worked out for the old settings is dropped."""
         values = self.form.read(self.form.fill(asked | changes))
         if values != asked:
-            for worker in workers:
-                worker.close()
+            jobs.cancel(running)
         return {self.page.settings: settings | values, self.asked: values}
 
-    def edit(self, event: gr.EventData, settings: Values, asked: Values, workers: list[Subprocess], *shown: Any) -> Any:
-        return self.ask(self.form.edited(event, shown), settings, asked, workers)
+    def edit(self, event: gr.EventData, settings: Values, asked: Values, running: list[Subprocess], *shown: Any) -> Any:
+        return self.ask(self.form.edited(event, shown), settings, asked, running)
 
-    def apply(self, changes: Values, settings: Values, asked: Values, workers: list[Subprocess]) -> dict[Any, Any]:
-        """Changes that the fields must show too. Other fields are left alone, since someone may be typing in one."""
-        filled = zip(self.form.fields.items(), self.form.fill(changes), strict=True)
-        updates: dict[Any, Any] = {field: value for (name, field), value in filled if name in changes}
+    def apply(self, changes: Values, settings: Values, asked: Values, running: list[Subprocess]) -> dict[Any, Any]:
+        """Changes that the fields must show too."""
+        updates = self.form.updates(changes)
         if (data := self.form.fields["data"]) in updates:
             updates[data] = gr.Dropdown(choices=data_choices(), value=updates[data])
-        return updates | self.ask(changes, settings, asked, workers)
+        return updates | self.ask(changes, settings, asked, running)
 
     def opened(self, settings: Values, *rest: Any) -> dict[Any, Any]:
         usual = {name: setting.default for name, setting in self.form.settings.items()}
@@ -191,7 +192,8 @@ class _DataTab:
         self.reword(shown["problems"])
         return {self.row: data_views.row(shown, page), self.number: number}
 
-    def inspect(self, call: Call, asked: Values) -> dict[Any, Any]:
+    def inspect(self, call: Call, *shown: Any) -> dict[Any, Any]:
+        asked = self.form.read(shown)
         updates: dict[Any, Any] = dict.fromkeys((self.summary, self.charts, self.findings), "")
         updates |= {button: gr.Button(visible=False) for button in (self.skip, self.dedupe, self.redact, self.train)}
         if not asked.get("data"):
@@ -202,7 +204,7 @@ class _DataTab:
             updates |= self.reading.offer(columns, logs, config.columns, unclear=True)  # in case the rest fails
             report = call("workbench.data.inspection.report:inspect", config)
         except (InputError, Failure) as error:
-            return updates | {self.job.status: views.note(self.form.in_own_words(error), "error")}
+            return updates | self.job.refusal(error)
         self.reword(report["problems"])
         unclear = any("columns" in kind for kind in report["problem_counts"])
         return updates | self.reading.offer(columns, logs, config.columns, unclear) | self.results(report, asked)
@@ -210,8 +212,8 @@ class _DataTab:
     def reword(self, problems: list[Values]) -> None:
         """Their advice names flags, and here there are fields."""
         for problem in problems:
-            fix = Failure(problem["fix"])
-            problem["fix"] = _MAP_THEM if "--columns" in problem["fix"] else self.form.in_own_words(fix)
+            fix = _MAP_THEM if "--columns" in problem["fix"] else problem["fix"]
+            problem |= {"fix": wording.reword(fix), "buttons": notices.buttons_for(fix, [self.form])}
 
     def results(self, report: Report, asked: Values) -> dict[Any, Any]:
         bad = 0 if asked["skip_bad_rows"] else report["bad_rows"]
@@ -239,11 +241,14 @@ class _DataTab:
             objective = objective_for(kind).name
         return for_objective(settings, objective), self.page.go_to("Train")
 
-    def keep_copy(self, call: Call, name: str | None, settings: Values, asked: Values, *rest: Any) -> dict[Any, Any]:
+    def keep_copy(
+        self, call: Call, name: str | None, settings: Values, asked: Values, running: list[Subprocess], *shown: Any
+    ) -> dict[Any, Any]:
+        asked = self.form.read(shown)
         config = self.config(asked).replace(skip_bad_rows=asked["skip_bad_rows"])
         kept, _ = call("workbench.data.quality.cleaning:keep", config, (name or "").strip())
         done = {self.keeping.status: views.note(f"Kept as {kept}.", "good")}
-        return self.apply(instead(kept), settings, asked, *rest) | done
+        return self.apply(instead(kept), settings, asked, running) | done
 
     def remove_set(self, chosen: list[str], *values: Any) -> Any:
         if not chosen:

@@ -53,6 +53,7 @@ def row(shown: dict[str, Any], page: int) -> str:
     pieces = [f'<p class="caption"><span>{escape(shown["where"])}</span>{legend}</p>']
     for problem in shown["problems"]:
         pieces.append(views.note(_sentence(problem), "error" if problem["bad"] else "warning"))
+        pieces.append(problem.get("buttons", ""))
     pieces.append(_images(shown))
     sequences, all_pages = shown["sequences"], pages(shown)
     if len(all_pages) > 1:
@@ -184,7 +185,9 @@ def findings(report: Report) -> str:
         own = [problem for problem in report["problems"] if problem["kind"] == kind]
         entries = ((one["row"], one["where"], escape(one["what"])) for one in own)
         tone = "error" if own[0]["bad"] else "warning"
-        pieces.append(_finding(kind[0].upper() + kind[1:], count, tone, own[0]["fix"], entries))
+        pieces.append(
+            _finding(kind[0].upper() + kind[1:], count, tone, own[0]["fix"], entries, own[0].get("buttons", ""))
+        )
     duplicates, secrets = report["duplicates"], report["secrets"]
     for name, exact in (("exact", True), ("near", False)):
         own = [one for one in duplicates["rows"] if one["exact"] == exact]
@@ -200,12 +203,14 @@ def findings(report: Report) -> str:
     )
 
 
-def _finding(title: str, count: int, tone: str, advice: str, entries: Iterable[tuple[int | None, str, str]]) -> str:
+def _finding(
+    title: str, count: int, tone: str, advice: str, entries: Iterable[tuple[int | None, str, str]], buttons: str = ""
+) -> str:
     if not count:
         return ""
     items = "".join(f"<li>{_link(number, where)}: {what}</li>" for number, where, what in entries)
     head = f'<summary>{escape(title)} <span class="count">{count:,}</span></summary>'
-    body = f'<p>{escape(advice)}</p><ul tabindex="0">{items}</ul>'
+    body = f'<p>{escape(advice)}</p>{buttons}<ul tabindex="0">{items}</ul>'
     return f'<details class="finding {tone}"{" open" * (tone == "error")}>{head}{body}</details>'
 
 

@@ -2,15 +2,18 @@
 
 from contextlib import suppress
 from datetime import datetime
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
+from tabs import compat
 from tabs.chat import views as chat_views
 from tabs.components import pickers, views
 from tabs.components.forms import Form
 from tabs.components.jobs import Call, Job
 from tabs.components.page import QUIET, Page, handler
+from tabs.components.results import Result
 from tabs.components.source_picker import SourcePicker
 from workbench.config.evaluation import EvalConfig
 from workbench.errors import InputError
@@ -52,27 +55,29 @@ class _Evaluate:
             self.page.link("Next: publish it", "Publish")
 
     def lay_out_result(self) -> None:
-        self.job = Job(elem_id="evaluate-status")
-        self.earlier = gr.Dropdown(
-            [], label="Stored evaluations", visible=False, interactive=True, allow_custom_value=True
-        )
-        self.summary = gr.HTML(_EMPTY, elem_id="evaluation")
-        with gr.Column(visible=False) as self.browser:
-            self.order = gr.Radio(list(_ORDERS), value=next(iter(_ORDERS)), label="Cases", interactive=True)
-            self.cases = gr.HTML(css_template=chat_views.STYLE, elem_id="evaluation-cases")
-            self.more = gr.Button("Show more", size="md")
+        self.job = Job(self.form, elem_id="evaluate-status")
+        with Result() as self.of_run:  # a stored evaluation names its other inputs itself
+            self.earlier = gr.Dropdown(
+                [], label="Stored evaluations", visible=False, interactive=True, allow_custom_value=True
+            )
+            self.summary = gr.HTML(_EMPTY, elem_id="evaluation")
+            with gr.Column(visible=False) as self.browser:
+                self.order = gr.Radio(list(_ORDERS), value=next(iter(_ORDERS)), label="Cases", interactive=True)
+                self.cases = gr.HTML(css_template=chat_views.STYLE, elem_id="evaluation-cases")
+                self.more = gr.Button("Show more", size="md")
 
     def wire(self) -> None:
         listed = [self.cases, self.more, self.count]
-        outputs = [self.evaluation, self.earlier, self.summary, self.browser, *listed]
+        outputs = [self.evaluation, self.earlier, self.summary, self.browser, *listed, *self.of_run.outputs]
+        self.of_run.belongs_to([self.source.run])
         inputs = [self.order, *self.source.widgets, *self.form.widgets]
 
         def work(call: Call, *values: Any) -> Shown:
             return self._evaluate(call, dict(zip(inputs, values, strict=True)))
 
         self.job.on(self.start.click, work, inputs, outputs)
-        self.upload.upload(lambda path: path, self.upload, self.data, **QUIET)
-        self.page.on_open(_choices, [], [self.against, self.data])
+        self.upload.upload(_choose_upload, self.upload, self.data, **QUIET)
+        self.page.on_open(_choices, [self.data], [self.against, self.data])
         self.page.on_open(self._stored, [self.source.run, self.order], outputs)
         self.source.run.change(handler(self._stored), [self.source.run, self.order], outputs, **QUIET)
         self.earlier.input(handler(self._stored), [self.source.run, self.order, self.earlier], outputs, **QUIET)
@@ -94,7 +99,8 @@ class _Evaluate:
             (f"{datetime.fromtimestamp(path.stat().st_mtime):%d %b %Y, %H:%M:%S}", one) for one, path in files.items()
         ]
         picker = gr.Dropdown(choices=choices, value=chosen, visible=len(files) > 1)
-        return {self.earlier: picker} | self._show(stored.read(files[chosen]) if chosen else None, order)
+        stamp = self.of_run.stamp({self.source.run: name})
+        return {self.earlier: picker} | stamp | self._show(stored.read(files[chosen]) if chosen else None, order)
 
     def _show(self, evaluation: Evaluation | None, order: str) -> Shown:
         shown = {self.evaluation: evaluation, self.browser: gr.Column(visible=bool(evaluation))}
@@ -110,10 +116,19 @@ class _Evaluate:
         }
 
 
-def _choices() -> tuple[gr.Dropdown, gr.Dropdown]:
+def _choices(chosen: str) -> tuple[gr.Dropdown, gr.Dropdown]:
     against = [("The base model", ""), *((run.name, run.name) for run in all_runs())]
-    data = [("The run's validation data", ""), *pickers.data_choices()]
-    return gr.Dropdown(choices=against), gr.Dropdown(choices=data)
+    is_upload = Path(chosen or "").is_relative_to(compat.upload_folder())
+    return gr.Dropdown(choices=against), _choose_upload(chosen) if is_upload else gr.Dropdown(choices=_data_choices())
+
+
+def _choose_upload(path: str) -> gr.Dropdown:
+    """The list shows the file's name, and keeps its temporary path as the value."""
+    return gr.Dropdown(choices=[(Path(path).name, path), *_data_choices()], value=path)
+
+
+def _data_choices() -> list[tuple[str, str]]:
+    return [("The run's validation data", ""), *pickers.data_choices()]
 
 
 def _summary(evaluation: Evaluation) -> str:

@@ -12,12 +12,12 @@ from tabs.components.forms import Form
 from tabs.components.jobs import Call, Job
 from tabs.components.page import LATEST, QUIET, Page, Values, handler, tell
 from tabs.runs.widgets import Sent, action_button, after_check, confirmed_delete
-from tabs.train import checks as train_checks
 from workbench.config.train import TrainConfig, foreign_settings
 from workbench.errors import InputError
 from workbench.export.hub.upload import Destination
 from workbench.runs import queue
 from workbench.runs.create import resolve_start
+from workbench.runs.preflight.before_start import check_before_start
 from workbench.runs.studies.compare import Comparison
 from workbench.runs.studies.compare_report import Report, make_report
 from workbench.runs.studies.study import Study
@@ -74,7 +74,7 @@ class _Studies:
         hidden = foreign_settings(values.get("objective", "sft"))  # as in the Train tab's form
         base = resolve_start(self.page.config(TrainConfig, {name: values[name] for name in values.keys() - hidden}))
         plan = self.page.config(self.kind.plan_type, self.form.read(shown))
-        train_checks.check(base)
+        check_before_start(base)
         study = self.kind.create(base, plan)
         study.submit()
         return self._choices(study.name)
@@ -115,13 +115,13 @@ class Comparisons(_Studies):
 
         def push(call: Call, *fields: Any) -> dict[Any, Any]:
             address = call("workbench.export.hub.comparison:push_comparison", *checked(*fields))
-            return {job.status: views.note(f"Pushed to {address}", "good")}
+            return {job.status: views.link("Pushed to", address)}
 
         with gr.Accordion("Push it to the Hub, with its adapters and logs", open=False):
             form = Form(Destination)
             form.add(*form.settings)
             token = gr.Textbox(label="Token for the comparison", info="Default: this machine's login.", type="password")
-            button, job = gr.Button("Push the comparison", size="md"), Job(elem_id="comparison-pushed")
+            button, job = gr.Button("Push the comparison", size="md"), Job(form, elem_id="comparison-pushed")
         fields = [self.picker, token, *form.widgets]
         job.on(after_check(button, checked, fields, "push_comparison"), push, fields)
 

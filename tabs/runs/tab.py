@@ -208,10 +208,18 @@ def _last_change(run: Run) -> int:
 def _curves(runs: tuple[tuple[Run, int], ...]) -> str:
     """Each run comes with the time of its last step, for the cache."""
     metrics = {run.name: lines for run, _ in runs if (lines := run.metrics())}
-    titles = {"loss": "Loss", "val_loss": "Validation loss", "reward": "Reward", "accuracy": "Accuracy"}
+    titles = {
+        "loss": "Loss",
+        "val_loss": "Validation loss",
+        "reward": "Reward",
+        "val_reward": "Validation reward",
+        "accuracy": "Accuracy",
+    }
     charts = {
         title: {name: run_views.points(lines, key) for name, lines in metrics.items()} for key, title in titles.items()
     }
+    # Where a run has rewards, its loss says nothing about its progress.
+    charts["Loss"] = {name: points for name, points in charts["Loss"].items() if not charts["Reward"][name]}
     charts["Tokens a second"] = {
         name: [(line["step"], line["tokens"] / line["seconds"]) for line in lines] for name, lines in metrics.items()
     }

@@ -1,10 +1,10 @@
 """Trackio's dashboard and Space, in the Runs tab."""
 
-from html import escape
 from typing import Any
 
 import gradio as gr
 
+from tabs.components import views
 from tabs.components.jobs import Call, Job
 from tabs.components.page import Page, handler
 from tabs.runs.widgets import after_check
@@ -19,13 +19,13 @@ def build(page: Page) -> None:
         if not page.access.paths:
             raise InputError("Trackio", "its dashboard is only for the app's own machine", "Use the curves above.")
         address = _dashboard.call("workbench.runs.tracking:dashboard")
-        return address, _link("Trackio's dashboard is at", address)
+        return address, views.link("Trackio's dashboard is at", address)
 
     def checked(space: str, public: bool, typed: str) -> tuple[str, bool, str | None]:
         return (space or "").strip(), public, page.access.hub_token(typed)
 
     def sync(call: Call, *shown: Any) -> dict[Any, Any]:
-        return {job.status: _link("Synced to", call("workbench.runs.tracking:sync", *checked(*shown)))}
+        return {job.status: views.link("Synced to", call("workbench.runs.tracking:sync", *checked(*shown)))}
 
     with gr.Row():
         opener = gr.Button("Open in Trackio", size="md", scale=0, min_width=180)
@@ -42,7 +42,3 @@ def build(page: Page) -> None:
     address = gr.Textbox(visible="hidden")
     opened = opener.click(handler(open_dashboard), outputs=[address, outcome], api_name="trackio")
     opened.success(None, address, js="address => { window.open(address, '_blank', 'noopener'); }")
-
-
-def _link(text: str, address: str) -> str:
-    return f'<p class="note good">{text} <a href="{escape(address)}" target="_blank">{escape(address)}</a></p>'

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import gradio as gr
 
+from tabs import compat
 from tabs.components import views
 from tabs.components.page import QUIET, Widgets, handler
 
@@ -14,8 +15,8 @@ class Sent(dict[Any, Any]):
 
     def changes(self, fresh: dict[Any, Any]) -> Any:
         """`fresh` has each widget's value, or for buttons and layouts whether they are visible."""
-        changed = {widget: value for widget, value in fresh.items() if self.get(widget._id) != value}
-        self.update({widget._id: value for widget, value in changed.items()})
+        changed = {widget: value for widget, value in fresh.items() if self.get(compat.widget_id(widget)) != value}
+        self.update({compat.widget_id(widget): value for widget, value in changed.items()})
         return {w: gr.update(visible=v) if isinstance(v, bool) else v for w, v in changed.items()} or gr.skip()
 
 

@@ -6,8 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from gradio.utils import get_upload_folder
-
+from tabs import compat
 from workbench.config.settings import Settings, describe
 from workbench.config.train import TrainConfig
 from workbench.errors import InputError
@@ -88,7 +87,7 @@ class Access:
 def _is_upload(given: str) -> bool:
     with suppress(OSError, ValueError):  # too long for a path, or with a null in it
         path = Path(given)
-        return path.is_absolute() and path.is_file() and Path(get_upload_folder()).resolve() in path.resolve().parents
+        return path.is_absolute() and path.is_file() and compat.upload_folder().resolve() in path.resolve().parents
     return False
 
 

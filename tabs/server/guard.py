@@ -13,8 +13,13 @@ from workbench.loopback import is_own_request
 
 # Whatever a reply or a row holds, the browser loads nothing from elsewhere.
 _POLICY = "default-src 'self' 'unsafe-inline' 'unsafe-eval' data: blob:"
-# Gradio's routes that the page has no use for. They fetch other sites, or write files for anyone who asks.
-_UNUSED = re.compile(r"://|/gradio_api/(proxy=|deep_link|process_recording|.*vibe)")
+# The routes that the page and its login use. Among Gradio's others, some fetch addresses or write files for anyone.
+_ROUTES = re.compile(
+    r"/(|config|login|theme\.css|favicon\.ico|manifest\.json|(assets|static|svelte)/.+)"
+    r"|/gradio_api/(info|app_id|startup-events|queue/(join|data)|run/\w+|heartbeat/[\w-]+|cancel|reset"
+    r"|upload|upload_progress|file=.+)",
+    re.DOTALL,
+)
 _LARGEST_EVENT = 2**26
 _FORM_ROOM = 2**16  # for what surrounds a file in an upload
 
@@ -55,7 +60,8 @@ class Guard:
         """Returns the way to the request's body, which may have been read here."""
         if not is_own_request(request.headers, self.shared):
             raise _Refused("This app answers only its own page, at its own address.", 403)
-        if _UNUSED.search(path := request.scope["path"]):
+        path = request.scope["path"]
+        if not _ROUTES.fullmatch(path) or "://" in path:  # `file=` would redirect to an address
             raise _Refused("This app has no such page.", 404)
         if self.largest_upload is None or request.method != "POST":
             return request.receive

@@ -7,6 +7,7 @@ from workbench.config.settings import describe
 from workbench.config.train import TrainConfig
 from workbench.training.objectives import OBJECTIVES
 
+_LENGTH = ("steps", "epochs")
 PRESETS: dict[str, dict[str, Any]] = {
     "Quick: 30 steps, to see that it works": {"steps": 30, "lr": 5e-4},
     "Standard: one pass over the data": {},
@@ -21,7 +22,13 @@ for _objective in OBJECTIVES.values():
 
 def apply_preset(name: str, values: Mapping[str, Any]) -> dict[str, Any]:
     """Undo the preset that `values` hold, and lay this one over them. Settings of the user's own stay."""
-    undone = {"steps", "epochs", "objective", *PRESETS.get(preset_of(values) or "", ())}
+    undone = {*_LENGTH, "objective"}
+    for preset in PRESETS.values():
+        # A preset whose length was changed has still left its other settings.
+        if all(values.get(key) == value for key, value in preset.items() if key not in _LENGTH):
+            undone |= preset.keys()
+    if values.get("objective", "sft") != PRESETS[name].get("objective", "sft"):
+        undone.add("lr")  # one objective's rate would ruin another's run
     return {key: value for key, value in values.items() if key not in undone} | PRESETS[name]
 
 

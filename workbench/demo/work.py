@@ -3,7 +3,6 @@
 import os
 import shutil
 import time
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from workbench.data.inspection import row_view
 from workbench.data.readers.files import unpacked
 from workbench.data.sources import library
 from workbench.errors import InputError
-from workbench.export.hub.privacy import outgoing_files
+from workbench.export.archive import write_archive
 from workbench.export.writing import export
 from workbench.runs.execution.in_process import execute
 from workbench.runs.store.folder import Run
@@ -52,11 +51,7 @@ def train(home: Path, config: TrainConfig, seconds: float, archive: Path) -> Non
     execute(run, [watch_clock])
     if run.checkpoints():
         folder = export(run).folder
-        archive.parent.mkdir(parents=True, exist_ok=True)
-        with zipfile.ZipFile(archive, "w") as packed:
-            for file in outgoing_files(folder):
-                with file.open() as content:
-                    packed.writestr(f"adapter/{file.name}", content.read())
+        write_archive(folder, archive)
         shutil.rmtree(folder)
 
 

@@ -69,7 +69,7 @@ def markdown(evaluation: Evaluation) -> str:
 
 
 def _number(value: float, sign: str = "") -> str:
-    return f"{value:{sign}.3f}" if abs(value) < 1000 else f"{value:{sign}.4g}"
+    return f"{value:{sign}.3f}" if abs(value) < 1000 else f"{value:{sign},.0f}"
 
 
 def _escaped(text: str) -> str:

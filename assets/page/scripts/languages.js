@@ -3,7 +3,7 @@
 
 const OWN_WORDS = `button:not([data-row]), .note, .heading, .facts, th, .phases, .progress-line, .meter, .caption, .by,
   .about, figcaption, summary, small, .toast-title, #top p`;
-const NUMBER = /\d(?:[\d,.]*\d)?(?: [KMG]iB|%)?/g;
+const NUMBER = /\d(?:[\d,.]*\d)?(?: [KMG]iB| B\b|%)?/g;
 
 /** A catalogue writes each number of a sentence as {}, and in the translation as {1}, {2} and so on. */
 window.translated = (text) => {

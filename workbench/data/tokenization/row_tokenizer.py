@@ -36,6 +36,14 @@ def kind_of(content: dict[str, Any]) -> DataKind:
     return "preference" if "chosen" in content else "prompt" if "prompt" in content else "supervised"
 
 
+def check_kind(content: dict[str, Any], wanted: DataKind) -> None:
+    """Raise `BadRow` unless the row can be trained as that kind. A conversation or a pair also gives a prompt."""
+    found = kind_of(content)
+    if found != wanted and not (wanted == "prompt" and ("messages" in content or "chosen" in content)):
+        what = f"it is {_ROWS[found]}, where {_ROWS[wanted]} is needed"
+        raise BadRow("another kind of row", what, f"Train such rows with --objective {_OBJECTIVES[found]}.")
+
+
 @dataclass(frozen=True)
 class RowTokenizer:
     renderer: Renderer
@@ -100,9 +108,7 @@ class RowTokenizer:
             content = content | {key: [_without_reasoning(message) for message in content[key]] for key in lists}
         if self.kind == "prompt" and ("messages" in content or "chosen" in content):
             return _as_prompt(content)
-        if (found := kind_of(content)) != self.kind or (self.kind == "prompt" and "prompt" not in content):
-            what = f"it is {_ROWS[found]}, where {_ROWS[self.kind]} is needed"
-            raise BadRow("another kind of row", what, f"Train such rows with --objective {_OBJECTIVES[found]}.")
+        check_kind(content, self.kind)
         if self.config.replies == "last" and "messages" in content:
             return content | {"messages": last_reply_only(content["messages"])}
         return content

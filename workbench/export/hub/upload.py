@@ -1,5 +1,6 @@
 """Uploads to the Hugging Face Hub. A token is only ever passed along: it is never stored, logged or shown."""
 
+import functools
 import io
 import itertools
 import logging
@@ -12,7 +13,8 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 import httpx2
-from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, get_token
+import yaml
+from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi, RepoCard, get_token
 from huggingface_hub.errors import HfHubHTTPError, HFValidationError, OfflineModeIsEnabled
 from huggingface_hub.utils import parse_ratelimit_headers, validate_repo_id
 
@@ -80,6 +82,7 @@ def upload_folder(
         raise InputError(repo, f"the upload holds likely secrets or home paths ({'; '.join(found)})", fix)
 
     with _explained(repo, repo_type), ExitStack() as opened:
+        _check_card(files, repo_type)
         stale = _make_room(api, repo, repo_type, destination, {file.name for file in files})
         readers = [opened.enter_context(_WatchedReader(file)) for file in files]
         operations: list[Any] = [CommitOperationDelete(name) for name in stale]
@@ -120,6 +123,20 @@ def _client(token: str | None) -> HfApi:
     if not re.fullmatch(r"[!-~]+", token):  # the HTTP library would quote a bad header in its error
         raise InputError("Hub token", "it holds spaces or unusual characters", "Copy it again.")
     return HfApi(token=token)
+
+
+def _check_card(files: list[Outgoing], repo_type: RepoType) -> None:
+    """The commit checks the card too, but by then a new repository would have been made, and would stay empty."""
+    for file in files:
+        if file.name == "README.md":
+            with file.open() as stream:
+                text = stream.read().decode(errors="replace")
+            try:
+                card = RepoCard(text)
+            except (yaml.YAMLError, ValueError) as error:
+                what = f"its front matter is not valid YAML ({' '.join(str(error).split())})"
+                raise InputError("The card", what, "Correct the lines between the two ---.") from None
+            _patiently(functools.partial(card.validate, repo_type))
 
 
 def _make_room(api: HfApi, repo: str, repo_type: RepoType, destination: Destination, names: set[str]) -> list[str]:

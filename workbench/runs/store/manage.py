@@ -12,7 +12,7 @@ from workbench.runs import queue, tracking
 from workbench.runs.preflight.fit_check import folder_size
 from workbench.runs.store.folder import Run, Status, all_runs, check_name, runs_folder
 
-HEADERS = ("Run", "State", "Step", "Loss", "Val loss", "Tokens/s", "Memory", "Disk", "Model", "Data")
+HEADERS = ("Run", "State", "Step", "Training", "Validation", "Tokens/s", "Memory", "Disk", "Model", "Data")
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,8 @@ class Summary:
     steps: int | None
     loss: float | None
     val_loss: float | None
+    reward: float | None
+    val_reward: float | None
     tokens_per_second: float | None
     peak_memory: float | None
     disk: int
@@ -33,13 +35,17 @@ class Summary:
     data: tuple[str, ...]
 
     def cells(self) -> list[str]:
-        """What stands under `HEADERS`."""
+        """What stands under `HEADERS`. Where a run has rewards, its loss says nothing about its progress."""
+        if self.reward is None:
+            name, values = "loss", (self.loss, self.val_loss)
+        else:
+            name, values = "reward", (self.reward, self.val_reward)
+        scores = ["" if value is None else f"{name} {value:.4f}" for value in values]
         return [
             self.name,
             f"{self.state} ({self.place_in_queue})" if self.place_in_queue else self.state,
             f"{self.step}/{self.steps}" if self.steps else "",
-            figure(self.loss, ".4f"),
-            figure(self.val_loss, ".4f"),
+            *scores,
             figure(self.tokens_per_second, ",.0f"),
             units.size(self.peak_memory) if self.peak_memory else "",
             units.size(self.disk),
@@ -140,6 +146,8 @@ def _summary(run: Run, place: int | None) -> Summary:
         steps=status.steps,
         loss=figures.get("loss"),
         val_loss=figures.get("val_loss"),
+        reward=figures.get("reward"),
+        val_reward=figures.get("val_reward"),
         tokens_per_second=figures["tokens"] / figures["seconds"] if figures.get("seconds") else None,
         peak_memory=figures.get("peak_memory"),
         disk=disk,
