@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"  # as in the app; Gradio's client reports its use otherwise
-PATIENCE_MS = 240_000  # a worker's first answer takes long on a busy machine
+PATIENCE_MS = int(os.environ.get("BROWSER_PATIENCE", 240)) * 1000  # a subprocess starts slowly on a busy machine
 
 
 @pytest.fixture(scope="module")

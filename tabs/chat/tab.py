@@ -10,7 +10,7 @@ import gradio as gr
 from tabs.chat import views as chat_views
 from tabs.components import views
 from tabs.components.forms import Form
-from tabs.components.page import QUIET, Page, handler, tell
+from tabs.components.page import QUIET, Page, Shown, handler, tell
 from tabs.components.source_picker import SourcePicker
 from workbench.config.chat import LoadSettings, ReplySettings
 from workbench.errors import InputError
@@ -18,7 +18,6 @@ from workbench.inference.conversation import open_calls, read_tools, result_mess
 from workbench.inference.dialogue import Attachment, Dialogue, Setup, Turn
 from workbench.subprocesses import Subprocess
 
-Shown = dict[Any, Any]  # values or updates, by widget
 _FRAME_SECONDS = 0.1
 _TOOLS_EXAMPLE = (
     '[{"name": "get_weather", "parameters": {"type": "object", "properties": {"city": {"type": "string"}}}}]'

@@ -87,9 +87,7 @@ class Page:
         return {timer: gr.Timer(active=tab is opened) for timer, tab in self._timers.items()}
 
     def on_open(
-        self, function: Callable[..., Any], inputs: Shown = dict[Any, Any]  # values or updates, by widget
-Widgets = (), outputs: Shown = dict[Any, Any]  # values or updates, by widget
-Widgets = (), js: str | None = None
+        self, function: Callable[..., Any], inputs: Widgets = (), outputs: Widgets = (), js: str | None = None
     ) -> Any:
         """Run a handler whenever the tab that is being built comes into view."""
         return self._tabs[-1].select(handler(function), list(inputs), list(outputs), js=js, **QUIET)

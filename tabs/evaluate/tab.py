@@ -12,7 +12,7 @@ from tabs.chat import views as chat_views
 from tabs.components import pickers, views
 from tabs.components.forms import Form
 from tabs.components.jobs import Call, Job
-from tabs.components.page import QUIET, Page, handler
+from tabs.components.page import QUIET, Page, Shown, handler
 from tabs.components.results import Result
 from tabs.components.source_picker import SourcePicker
 from workbench.config.evaluation import EvalConfig
@@ -22,7 +22,6 @@ from workbench.evaluation.result import Evaluation, Outcome, Pair
 from workbench.inference.dialogue import Attachment
 from workbench.runs.store.folder import all_runs
 
-Shown = dict[Any, Any]  # values or updates, by widget
 _EMPTY = views.empty("Press Evaluate to measure the run against its base model, on rows that it was not trained on.")
 _ORDERS = {"Most improved": Evaluation.most_improved, "Most worsened": Evaluation.most_worsened}
 _PAGE = 5

@@ -1,15 +1,13 @@
 import shutil
 
-import pytest
 from playwright.sync_api import expect
 
-from tests.browser import choose, open_tab
+from tests.browser import button, choose, open_tab
 from tests.hub import TOKEN, Repo
 from tests.page.audit import audit
 from workbench.runs.store.folder import runs_folder
 
 
-@pytest.mark.thorough
 def test_export_edit_and_push(trained, hub, open_app, workbench_home, monkeypatch):
     shutil.copytree(trained().path, runs_folder() / "first")
     hub.repos["lab/tuned"] = Repo(private=True, files={"README.md": b"old"})
@@ -31,9 +29,10 @@ def test_export_edit_and_push(trained, hub, open_app, workbench_home, monkeypatc
     expect(page.get_by_label("Owner", exact=True)).to_have_value("ada")
     choose(page, "Owner", "lab")
     push.click()
-    expect(status).to_contain_text("would overwrite README.md. Add “Overwrite”")
+    expect(status).to_contain_text("would overwrite README.md. Turn on “Overwrite”")
 
-    page.get_by_label("Overwrite").check()
+    button(page, "Turn on “Overwrite”").click()
+    expect(page.get_by_label("Overwrite")).to_be_checked()
     push.click()
     expect(status).to_contain_text(f"Published privately at {hub.url}/lab/tuned")
     assert hub.repos["lab/tuned"].files["README.md"].endswith(b"My own words.")

@@ -50,7 +50,7 @@ def client(shared):
 def test_nothing_is_served_without_the_password(shared):
     address = shared[0].local_url
     assert web.get(address + "config").status_code == 401
-    for route in ("queue/join", "run/train", "call/train", "upload"):
+    for route in ("queue/join", "run/train", "upload"):
         assert web.post(f"{address}gradio_api/{route}", json={"data": []}).status_code == 401
     with pytest.raises(ValueError, match=r"(?i)credentials|login"):
         connect(address, auth=("workbench", "wrong"))

@@ -75,6 +75,17 @@ def test_a_learning_rate_stays_with_its_objective_and_is_questioned_under_anothe
     assert "times the default" in train_checks.rate_warning(TrainConfig(**quick, method="full"))
 
 
+def test_a_preset_whose_length_was_changed_leaves_nothing_behind():
+    quick, standard, thorough, _, preferences, *_ = PRESETS
+    assert apply_preset(preferences, PRESETS[quick] | {"steps": 50}) == {"objective": "dpo"}
+    assert apply_preset(standard, PRESETS[quick] | {"steps": 50}) == {}
+    assert apply_preset(standard, PRESETS[thorough] | {"epochs": 2}) == {}
+    assert apply_preset(standard, {"lr": 1e-3, "rank": 32}) == {"lr": 1e-3, "rank": 32}
+    assert apply_preset(preferences, {"lr": 1e-3}) == {"objective": "dpo"}
+    assert [presets.rate_for(objective, "5e-4") for objective in ("sft", "dpo")] == ["5e-4", ""]
+    assert presets.rate_for("dpo", "1e-6") == "1e-6"
+
+
 def test_a_long_curve_is_thinned_but_keeps_its_spike_and_its_ends():
     points = [(step, 99.0 if step == 54321 else 1.0) for step in range(100_000)] + [(100_000, float("nan"))]
     chart = json.loads(html.unescape(re.search('data-chart="(.*)"', views.chart("Loss", {"a": points}))[1]))

@@ -24,7 +24,6 @@ def large_model(tmp_path, monkeypatch):
     return str(tmp_path / "large")
 
 
-@pytest.mark.thorough
 def test_the_form_names_its_blocker_and_shows_what_it_would_run(open_app, large_model, tmp_path):
     page = open_app("Train")
     verdict, start = page.locator("#verdict"), button(page, "Start training")
@@ -89,7 +88,6 @@ def test_the_form_names_its_blocker_and_shows_what_it_would_run(open_app, large_
     expect(command).to_have_text(f"workbench train --model {large_model} --data lighthouse-log --steps 30 --lr 0.0005")
 
 
-@pytest.mark.thorough
 def test_the_live_view_keeps_its_zoom_and_its_place_in_the_log(open_app):
     run = Run.create(TrainConfig(model="m", data=("d",), objective="grpo", reward=("json",)))
 
