@@ -1,6 +1,5 @@
 import json
 
-import pytest
 from playwright.sync_api import expect
 
 from tests.browser import button, choose, open_tab, type_into, unfold
@@ -11,7 +10,6 @@ from workbench.data.render import Renderer
 MARKUP = '<img src="x" onerror="throw 1">${1+1}'
 
 
-@pytest.mark.thorough
 def test_from_a_flawed_upload_to_data_that_is_ready_to_train(open_app, model, tmp_path):
     Renderer.load(model)  # spares each worker the import of transformers
     path = tmp_path / "flawed.jsonl"
@@ -56,7 +54,6 @@ def test_from_a_flawed_upload_to_data_that_is_ready_to_train(open_app, model, tm
     expect(row).to_contain_text("In Köln.<|im_end|>")
 
 
-@pytest.mark.thorough
 def test_uploaded_images_show_with_their_cost_at_the_chosen_size(open_app, models, tmp_path):
     Renderer.load(models["qwen3_vl"])
     page = open_app("Data")
