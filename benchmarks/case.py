@@ -8,8 +8,14 @@ from typing import Any, Literal
 
 from benchmarks import workloads
 from workbench.data.examples import Example
+from workbench.paths import home
 
 LR, RANK, ALPHA, GENERATIONS = 2e-4, 16, 32, 8
+
+
+def stored(name: str) -> Path:
+    """Where a model with random weights, or its first adapter, is kept."""
+    return home() / "benchmarks" / name
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,8 @@ class Clock:
         self.seconds.append(now - self._last)
         self.losses.append(loss)
         self._last = now
-        ratios = [own / best for own, best in zip(self.seconds, self.to_beat, strict=False)][bool(self.case.warm_up) :]
+        ratios = [took / best for took, best in zip(self.seconds, self.to_beat, strict=False)][
+            bool(self.case.warm_up) :
+        ]
         # The later half, since the first steps may still compile.
         return len(ratios) < max(1, self.case.warm_up // 2) or statistics.median(ratios[len(ratios) // 2 :]) < 1.03

@@ -10,7 +10,7 @@ Settings = dict[str, Any]
 
 def sweep(case: Case) -> list[Settings]:
     machine = this_machine()
-    on_cpu, long = machine.on_cpu(case.engine), case.workload == "agent"
+    on_cpu, long = machine.on_cpu(case.engine), case.workload in ("agent", "logs", "short-preamble")
     small_batches = long or (on_cpu and not _has_equal_lengths(case))
     # Where the chip has no bf16 arithmetic, bf16 is many times slower, so "defaults" get float32 there too.
     fast_bfloat16 = machine.bfloat16 and not (on_cpu and case.engine == "mlx")
@@ -23,6 +23,16 @@ def sweep(case: Case) -> list[Settings]:
     else:
         tried = _trl_on_cpu(case, fast_bfloat16) if on_cpu else _trl_on_gpu(case, long, machine.device == "cuda")
     return [{"dtype": dtype} | settings for settings in [*tried, {}]]
+
+
+def unsloth_sweep(case: Case) -> list[Settings]:
+    """Its own checkpointing moves layer inputs to main memory. A long sequence needs it, or the ordinary kind."""
+    one_by_one = {"micro_batch": 1, "padding_free": False}
+    if case.workload in ("preamble", "random-32768"):
+        return [one_by_one | {"checkpointing": kind} for kind in ("unsloth", True)]
+    fastest, together = one_by_one | {"checkpointing": False}, {"micro_batch": case.batch_size}
+    offloading = one_by_one | {"checkpointing": "unsloth"}
+    return [fastest, fastest | together, fastest | together | {"padding_free": True}, offloading]
 
 
 def _has_equal_lengths(case: Case) -> bool:

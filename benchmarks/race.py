@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import os
 import subprocess
 import sys
 from collections import deque
@@ -15,7 +16,7 @@ from typing import Any
 
 from benchmarks import shapes, workloads
 from benchmarks.case import Case
-from workbench.machine import this_machine
+from workbench.machine import GIB, this_machine
 
 ROOT = Path(__file__).parents[1]
 PEERS = {"torch": "trl", "mlx": "mlx_lm"}
@@ -29,17 +30,22 @@ class Entry:
     settings: dict[str, Any]
     label: str = ""
     may_drop_out: bool = False  # once it is clearly slower than the fastest entry of this case and contender
+    checkout: Path = ROOT  # the version of this project that runs it
 
 
 def parser(description: str | None, memory_only: bool = False) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=description)
     made.add_argument("only", nargs="*", help="run only the rows whose names hold one of these, such as torch/")
-    made.add_argument("--data", type=Path, default=ROOT / "benchmarks" / "data", help="the folder of public data files")
-    made.add_argument("--workloads", type=Path, default=ROOT / "benchmarks" / "results" / "workloads")
-    made.add_argument("--out", type=Path, default=ROOT / "benchmarks" / "results")
+    add_folders(made)
     if memory_only:
         made.add_argument("--together", type=int, default=1, help="how many memory rows may run at once")
     return made
+
+
+def add_folders(made: argparse.ArgumentParser) -> None:
+    made.add_argument("--data", type=Path, default=ROOT / "benchmarks" / "data", help="the folder of public data files")
+    made.add_argument("--workloads", type=Path, default=ROOT / "benchmarks" / "results" / "workloads")
+    made.add_argument("--out", type=Path, default=ROOT / "benchmarks" / "results")
 
 
 def is_chosen(case: Case, arguments: argparse.Namespace) -> bool:
@@ -73,9 +79,36 @@ def race(entries: Sequence[Entry], arguments: argparse.Namespace, together: int 
             yield entry, {"contender": entry.contender, "label": entry.label, "settings": entry.settings} | result
 
 
+def describe(entry: Entry, result: Result, folder: Path) -> str:
+    """One line on a result of SFT. The speed is that of the timed steps, or of the last one before it dropped out."""
+    version = "" if entry.checkout == ROOT else f" at {entry.checkout}"
+    name = f"{entry.case} × {entry.case.batch_size}  {entry.contender}{version} {entry.settings}"
+    if "error" in result:
+        return f"{name}: {result['error']}"
+    taken = len(result["seconds"])
+    counted = slice(min(entry.case.warm_up, taken - 1), taken)
+    steps, seconds = entry.case.steps(folder)[counted], sum(result["seconds"][counted])
+    tokens = sum(example.tokens for step in steps for example in step)
+    return (
+        f"{name}: {tokens / seconds:,.0f} tokens/s, {seconds / len(steps):.3f} s a step, "
+        f"{result['peak_memory'] / GIB:.2f} GiB, losses {[round(loss or 0, 3) for loss in result['losses']]}"
+    )
+
+
 def save(path: Path, rows: object) -> None:
     versions = {}
-    for name in ("torch", "transformers", "trl", "peft", "liger-kernel", "bitsandbytes", "mlx", "mlx-lm"):
+    for name in (
+        "torch",
+        "transformers",
+        "trl",
+        "peft",
+        "liger-kernel",
+        "bitsandbytes",
+        "fla-core",
+        "unsloth",
+        "mlx",
+        "mlx-lm",
+    ):
         with suppress(PackageNotFoundError):
             versions[name] = version(name)
     content = {"machine": dataclasses.asdict(this_machine()), "versions": versions, "rows": rows}
@@ -86,8 +119,17 @@ class _Process:
     def __init__(self, entry: Entry, log: Any) -> None:
         self.entry = entry
         command = [sys.executable, "-m", "benchmarks.contenders", entry.contender, entry.case.engine]
+        environment = dict(os.environ)
+        if entry.contender == "unsloth" and "UNSLOTH_PYTHONPATH" in environment:  # it needs older libraries
+            environment["PYTHONPATH"] = environment["UNSLOTH_PYTHONPATH"]
         self._child: Any = subprocess.Popen(
-            command, cwd=ROOT, text=True, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log
+            command,
+            cwd=entry.checkout,
+            env=environment,
+            text=True,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
         )
 
     def go(self, workloads: Path, to_beat: list[float]) -> "_Process":

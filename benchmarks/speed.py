@@ -65,7 +65,7 @@ def main() -> None:
         if entry.contender == "matrix":
             ceilings[entry.case.engine] = result.get("flops", np.nan)
             continue
-        result |= _figures(entry, result, arguments.workloads, ceilings[entry.case.engine])
+        result |= _metrics(entry, result, arguments.workloads, ceilings[entry.case.engine])
         rows[entry.case].append(result)
         print(f"{entry.case}  {_line(result)}", flush=True)
         summaries = [_summary(case, results, ceilings[case.engine]) for case, results in rows.items() if results]
@@ -74,10 +74,10 @@ def main() -> None:
     for summary in compared:
         print(f"{summary['name']}: {summary['ratio']:.2f}× the peer's best; losses differ by {summary['loss_gap']}")
     if compared:
-        _draw(compared, arguments.out / "speed.png")
+        _plot(compared, arguments.out / "speed.png")
 
 
-def _figures(entry: Entry, result: Result, workloads: Path, ceiling: float) -> Result:
+def _metrics(entry: Entry, result: Result, workloads: Path, ceiling: float) -> Result:
     """Over the timed steps; for a setting that dropped out, over the later half of those that it took."""
     if "error" in result:
         return {}
@@ -85,11 +85,11 @@ def _figures(entry: Entry, result: Result, workloads: Path, ceiling: float) -> R
     finished = taken == case.warm_up + case.timed
     counted = slice(case.warm_up if finished else taken // 2, taken)
     steps, seconds = case.steps(workloads)[counted], sum(result["seconds"][counted])
-    figures = {"finished": finished, "tokens_per_second": sum(_tokens(case, step) for step in steps) / seconds}
+    metrics = {"finished": finished, "tokens_per_second": sum(_tokens(case, step) for step in steps) / seconds}
     if case.task == "sft":
         flops = sum(_flops(case, step, share=entry.contender == "ours") for step in steps)
-        figures["matrix_share"] = flops / seconds / ceiling
-    return figures
+        metrics["matrix_share"] = flops / seconds / ceiling
+    return metrics
 
 
 def _tokens(case: Case, examples: list[Example]) -> int:
@@ -113,11 +113,11 @@ def _flops(case: Case, examples: list[Example], share: bool) -> float:
 
 def _summary(case: Case, results: list[Result], ceiling: float) -> Result:
     summary = {"name": str(case), "case": dataclasses.asdict(case), "matrix_flops": ceiling, "results": results}
-    ours, finished = results[0], [one for one in results if one["contender"] != "ours" and one.get("finished")]
+    ours, finished = results[0], [peer for peer in results if peer["contender"] != "ours" and peer.get("finished")]
     if not (finished and ours.get("finished")):
         return summary
     best = max(finished, key=lambda result: result["tokens_per_second"])
-    same_work = case.task in ("sft", "dpo")  # GRPO's replies are drawn at random
+    same_work = case.task in ("sft", "dpo")  # GRPO's replies are sampled at random
     gap = round(float(np.abs(np.subtract(ours["losses"], best["losses"])).max()), 5) if same_work else None
     return summary | {"best": best, "ratio": ours["tokens_per_second"] / best["tokens_per_second"], "loss_gap": gap}
 
@@ -133,7 +133,7 @@ def _line(result: Result) -> str:
     )
 
 
-def _draw(summaries: list[Result], path: Path) -> None:
+def _plot(summaries: list[Result], path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure((10, 2 * len(summaries)), layout="constrained")

@@ -45,6 +45,7 @@ def run(case: Case, steps: list[list[Example]], settings: dict[str, Any], clock:
     config = TrainConfig.from_dict(values | settings)
     engine = load_engine(config, longest=longest)
     clock.notes |= {"dtype": engine.config.dtype, "packing": engine.config.packing, "peaks": [], "process_peaks": []}
+    clock.notes["computed_tokens"] = []
 
     if case.task == "generate":
         clock.start()
@@ -59,6 +60,7 @@ def run(case: Case, steps: list[list[Example]], settings: dict[str, Any], clock:
 
     def record(_: Trainer, metrics: Metrics) -> None:
         clock.tick(metrics["loss"])
+        clock.notes["computed_tokens"].append(metrics["computed_tokens"])
         clock.notes["peaks"].append(metrics["peak_memory"])
         clock.notes["process_peaks"].append(process_peak_memory())
         if metrics.get("equal_groups"):

@@ -8,11 +8,12 @@ import torch
 from datasets import Dataset
 from peft import PeftModel
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedTokenizerFast, TrainerCallback
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedTokenizerFast
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from benchmarks import shapes
 from benchmarks.case import GENERATIONS, LR, Case, Clock
+from benchmarks.contenders.timer import Timer
 from benchmarks.workloads import prompt_of
 from workbench.data.examples import Example
 
@@ -89,18 +90,6 @@ def _train(case: Case, model: Any, examples: list[Example], settings: dict[str, 
         dataset = Dataset.from_list([{"prompt": _words(prompt_of(example))} for example in examples])
         trainer = GRPOTrainer(model, shortness, config, dataset, **shared)
     trainer.train()
-
-
-class Timer(TrainerCallback):
-    def __init__(self, clock: Clock) -> None:
-        self.clock = clock
-
-    def on_train_begin(self, *arguments: Any, **more: Any) -> None:
-        self.clock.start()
-
-    def on_log(self, arguments: Any, state: Any, control: Any, logs: dict[str, float], **more: Any) -> None:
-        if "loss" in logs and not self.clock.tick(logs["loss"]):
-            control.should_training_stop = True
 
 
 def _numbers_tokenizer(size: int) -> Any:

@@ -15,7 +15,8 @@ from trl import GRPOTrainer, SFTTrainer
 
 from benchmarks import vision_workload
 from benchmarks.case import Case, Clock
-from benchmarks.contenders.trl import DEVICE, Timer, shortness, trainer_config
+from benchmarks.contenders.timer import Timer
+from benchmarks.contenders.trl import DEVICE, shortness, trainer_config
 from workbench.data.examples import Example
 from workbench.data.images.processor import Processor
 

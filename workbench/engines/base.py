@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from workbench import legacy
 from workbench.config.engine import EngineConfig
 from workbench.data.examples import Example, TokenSequence
 from workbench.data.packing import Pack, make_pack
@@ -49,6 +50,7 @@ _SAVED: tuple[Slot, ...] = ("weights", "first_moment", "second_moment")
 _LEAST_CACHE = 2**28  # bytes
 
 
+@legacy.old_methods
 class BaseEngine(ABC):
     device: str
     worker = 0
