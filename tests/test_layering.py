@@ -1,6 +1,7 @@
 """Imports point one way."""
 
 import ast
+import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -32,3 +33,14 @@ def test_no_layer_imports_one_above_it():
     for place, layer in enumerate(ORDER):
         above = [["workbench", name] for name in [*ORDER[place + 1 :], *USERS]]
         assert not [(path, name) for path, name in imports(f"workbench/{layer}") if name[:2] in above]
+
+
+def test_every_function_that_is_named_for_a_subprocess_exists():
+    """The page names them as "module:function", since importing them would load their libraries into its process."""
+    sources = [path.read_text() for top in ("workbench", "tabs") for path in (ROOT / top).rglob("*.py")]
+    named = {found for source in sources for found in re.findall(r'(?<!f)"(workbench\.[\w.]+):(\w+)"', source)}
+    assert len(named) > 10
+    for module, name in named:
+        path = ROOT / module.replace(".", "/")
+        tree = ast.parse((path / "__init__.py" if path.is_dir() else path.with_suffix(".py")).read_text())
+        assert name in [getattr(node, "name", None) for node in tree.body], f"{module}:{name}"

@@ -91,6 +91,7 @@ def test_llamafactory_finds_its_datasets_by_name(read, tmp_path):
         **{"rank": 8, "bits": 4, "batch_size": 16, "steps": 50, "warmup_steps": 5},
     }
     assert named(notices) == ["lr_scheduler_type", "template", "max_samples"]
+    assert read_config("config.yaml", local_files=False).config.data == ("mine", "theirs")
 
 
 def test_axolotl(read):

@@ -50,10 +50,10 @@ def test_it_defaults_to_the_validation_data(tiny_model, objective):
         **settings,
     )
     evaluation = evaluate(run, max_tokens=4, dtype="float32")
-    assert evaluation.figures["final_number"].count == 6
+    assert evaluation.metrics["final_number"].count == 6
     assert not any(pair.seen for pair in evaluation.pairs)
     if objective == "sft":
-        loss, first, last = evaluation.figures["loss"], run.metrics()[0], run.metrics()[-1]
+        loss, first, last = evaluation.metrics["loss"], run.metrics()[0], run.metrics()[-1]
         assert (loss.base, loss.tuned) == pytest.approx((first["start_val_loss"], last["val_loss"]), rel=1e-4)
 
 
@@ -75,7 +75,7 @@ def test_the_card_gets_only_an_evaluation_of_the_present_weights(tiny_model, tmp
 def test_any_two_models_are_compared_on_the_same_cases(taught, tmp_path):
     data = write_rows(tmp_path / "test.jsonl", ROWS)
     same = evaluate("taught@last", against="taught", data=data, generate=False)
-    assert {figure.difference for figure in same.figures.values()} == {0}
+    assert {measurement.difference for measurement in same.metrics.values()} == {0}
     assert not same.most_improved() and not same.most_worsened()
 
     early = evaluate("taught@5", against="taught", data=data, max_tokens=20)
@@ -91,7 +91,7 @@ def test_text_preferences_and_a_test_part(taught, tmp_path):
     write_rows(tmp_path / "set" / "train.jsonl", ROWS)
     write_rows(tmp_path / "set" / "test.jsonl", [{"text": f"The weather in city {n} is good."} for n in range(8)])
     text = evaluate(taught, data=tmp_path / "set", limit=5)
-    assert (text.data, text.figures["exact_match"].count, text.pairs[0].reference) == (
+    assert (text.data, text.metrics["exact_match"].count, text.pairs[0].reference) == (
         "set (test)",
         5,
         " city 2 is good.",
@@ -99,8 +99,8 @@ def test_text_preferences_and_a_test_part(taught, tmp_path):
     assert any("sample of 5" in warning for warning in text.warnings)
 
     pairs = write_rows(tmp_path / "pairs.jsonl", [{"prompt": "Hello", "chosen": GREETING, "rejected": "Go away."}])
-    figures = evaluate(taught, data=pairs, max_tokens=30).figures
-    assert figures["preferred"].tuned == figures["exact_match"].tuned == 1
+    metrics = evaluate(taught, data=pairs, max_tokens=30).metrics
+    assert metrics["preferred"].tuned == metrics["exact_match"].tuned == 1
 
 
 def test_images_are_seen_and_tell_rows_apart(sighted, tmp_path, engine_name):
@@ -118,7 +118,7 @@ def test_pieces_held_out_of_one_long_text_are_not_called_seen(tiny_model):
     run = train(model=tiny_model, data="lighthouse-log", max_length=128, val_fraction=0.2, steps=1, dtype="float32")
     evaluation = evaluate(run, generate=False, dtype="float32")
     assert not any(pair.seen for pair in evaluation.pairs)
-    assert evaluation.figures["loss"].tuned == pytest.approx(run.metrics()[-1]["val_loss"], rel=0.01)
+    assert evaluation.metrics["loss"].tuned == pytest.approx(run.metrics()[-1]["val_loss"], rel=0.01)
 
 
 def test_bad_input_and_missing_training_data(taught, tmp_path):

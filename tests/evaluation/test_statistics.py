@@ -13,20 +13,20 @@ def matches(base, tuned, rows=None):
 
 def test_loss_is_a_mean_over_tokens_and_perplexity_follows_it():
     base, tuned = ([Outcome({"loss": one}) for one in side] for side in ([(9, 9), (11, 1)], [(0, 9), (10, 1)]))
-    figures = compare(base, tuned, [0, 1])
-    assert (figures["loss"].base, figures["loss"].tuned, figures["loss"].interval) == (2, 1, None)
-    assert figures["perplexity"].difference == pytest.approx(np.e - np.e**2)
-    assert set(figures) == {"loss", "perplexity"}
+    metrics = compare(base, tuned, [0, 1])
+    assert (metrics["loss"].base, metrics["loss"].tuned, metrics["loss"].interval) == (2, 1, None)
+    assert metrics["perplexity"].difference == pytest.approx(np.e - np.e**2)
+    assert set(metrics) == {"loss", "perplexity"}
 
 
 def test_the_interval_is_that_of_the_paired_differences():
     random = np.random.default_rng(0)
     base = random.random(400) < 0.5
     tuned = base ^ (random.random(400) < np.where(base, 0.02, 0.2))
-    figure, differences = matches(base, tuned), tuned.astype(float) - base
+    measurement, differences = matches(base, tuned), tuned.astype(float) - base
     margin = 1.96 * differences.std() / 20
-    assert figure.interval == pytest.approx((differences.mean() - margin, differences.mean() + margin), abs=0.005)
-    assert verdict("exact_match", figure) == "better" and verdict("loss", figure) == "worse"
+    assert measurement.interval == pytest.approx((differences.mean() - margin, differences.mean() + margin), abs=0.005)
+    assert verdict("exact_match", measurement) == "better" and verdict("loss", measurement) == "worse"
 
 
 def test_repeating_replies_within_a_row_adds_no_confidence():

@@ -107,10 +107,10 @@ def _import(arguments: argparse.Namespace) -> None:
 def _list(arguments: argparse.Namespace) -> None:
     sets = library.all_sets()
     if arguments.json:
-        print(json.dumps([vars(one) for one in sets], default=str))
+        print(json.dumps([vars(dataset) for dataset in sets], default=str))
     else:
-        print(data_text.columns([(one.name, one.origin) for one in sets]))
+        print(data_text.columns([(dataset.name, dataset.origin) for dataset in sets]))
 
 
 def _warn(problem: Problem) -> None:
-    log.warning(printable(f"{'Skipped ' * problem.bad}{problem.where}: {problem.what.rstrip('.')}."))
+    log.warning(printable(f"{'Skipped ' if problem.bad else ''}{problem.where}: {problem.what.rstrip('.')}."))

@@ -28,7 +28,7 @@ def report(found: Report) -> str:
     if found["images"]:
         lines.append(("Images", "{images:,}, which take {image_tokens:,} of those tokens".format(**found)))
     if len(found["sets"]) > 1:
-        lines += [("Set", "{name}: {examples:,} examples an epoch".format(**one)) for one in found["sets"]]
+        lines += [("Set", "{name}: {examples:,} examples an epoch".format(**counts)) for counts in found["sets"]]
     if lengths:
         spread = "{min:,} to {max:,} tokens; median {median:,}, 95% within {p95:,}".format(**lengths)
         lines.append(("Lengths", f"{spread}; limit {found['max_length']:,}"))
@@ -48,9 +48,11 @@ def report(found: Report) -> str:
 def _problems(found: Report) -> list[str]:
     lines = []
     for kind, count in found["problem_counts"].items():
-        own = [problem for problem in found["problems"] if problem["kind"] == kind]
-        lines.append(f"\n{kind[0].upper()}{kind[1:]} ({count:,}{', skipped' * own[0]['bad']}). {own[0]['fix']}")
-        for problem in own[:_PLACES_SHOWN]:
+        of_kind = [problem for problem in found["problems"] if problem["kind"] == kind]
+        lines.append(
+            f"\n{kind[0].upper()}{kind[1:]} ({count:,}{', skipped' if of_kind[0]['bad'] else ''}). {of_kind[0]['fix']}"
+        )
+        for problem in of_kind[:_PLACES_SHOWN]:
             row = "" if problem["row"] is None else f" (--row {problem['row']})"
             lines.append(f"  {problem['where']}{row}: {problem['what']}")
     if max(found["problem_counts"].values(), default=0) > _PLACES_SHOWN:
@@ -69,7 +71,9 @@ def row(shown: dict[str, Any]) -> str:
         counts = f"{len(sequence['tokens']):,} tokens, {sum(sequence['trained']):,} trained"
         lines.append(f"\n── Sequence {number} of {len(shown['sequences'])}: {counts}")
         tokens = zip(sequence["trained"], map(printable, _folded(sequence)), strict=True)
-        runs = ((trained, [text for _, text in run]) for trained, run in itertools.groupby(tokens, lambda one: one[0]))
+        runs = (
+            (trained, [text for _, text in run]) for trained, run in itertools.groupby(tokens, lambda token: token[0])
+        )
         lines.append("".join(_marked(texts, colour) if trained else "".join(texts) for trained, texts in runs))
     return "\n".join(lines)
 

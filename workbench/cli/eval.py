@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("source", metavar="RUN", help="A run, RUN@STEP, an adapter's folder or a model.")
-    parser.add_argument("--json", action="store_true", help="Print the figures as JSON.")
+    parser.add_argument("--json", action="store_true", help="Print the metrics as JSON.")
     parser.add_argument(
         "--show", type=int, default=0, metavar="N", help="Print the N most improved and worsened cases."
     )

@@ -41,7 +41,11 @@ def run(arguments: argparse.Namespace) -> None:
     if best:
         sweep.best_config().save(file)
     if arguments.json:
-        outcome = {"name": sweep.name, "state": sweep.state(), "trials": [dataclasses.asdict(one) for one in trials]}
+        outcome = {
+            "name": sweep.name,
+            "state": sweep.state(),
+            "trials": [dataclasses.asdict(trial) for trial in trials],
+        }
         print(json.dumps(outcome | {"best": best and best.number, "best_config": best and str(file)}))
     else:
         print_table(HEADERS, (trial.cells() for trial in trials))

@@ -18,15 +18,18 @@ class LoadedConfig(NamedTuple):
     notices: list[str]  # a line for each key that could not be carried over
 
 
-def read_config(file: str | Path) -> LoadedConfig:
-    """The settings in a file. Those of mlx-lm, LlamaFactory and Axolotl are converted."""
+def read_config(file: str | Path, local_files: bool = True) -> LoadedConfig:
+    """The settings in a file. Those of mlx-lm, LlamaFactory and Axolotl are converted.
+
+    Without `local_files`, no other file that it names is opened.
+    """
     path = Path(file)
     is_yaml = path.suffix.lower() in (".yaml", ".yml")
     values = _read_yaml(path) if is_yaml else read_json_object(path)
     foreign_keys = set() if "format_version" in values else values.keys() - describe(TrainConfig).keys()
     for tool in TOOLS:
         if foreign_keys & tool.MARKS:
-            conversion = Conversion(values, path, tool.NAME)
+            conversion = Conversion(values, path, tool.NAME, local_files)
             tool.convert(conversion)
             return LoadedConfig(*conversion.finish(tool.HARMLESS))
     if not is_yaml:

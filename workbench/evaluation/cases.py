@@ -91,7 +91,9 @@ def choose_cases(examples: Examples, renderer: Renderer, limit: int, seed: int) 
 def _cases(number: int, examples: Examples, renderer: Renderer) -> Iterator[Case]:
     row = examples.cache.row(number)
     if "messages" in row.content:
-        yield from (Case(number, row, place) for place, one in enumerate(row.content["messages"]) if is_trained(one))
+        yield from (
+            Case(number, row, place) for place, message in enumerate(row.content["messages"]) if is_trained(message)
+        )
     elif "prompt" in row.content:
         if "chosen" not in row.content and row.content.get("answer") in (None, ""):
             raise InputError(row.where, "has a prompt, but no answer to compare with", "Give --data with answers.")

@@ -20,7 +20,8 @@ from workbench.evaluation import stored
 from workbench.evaluation.cases import Case, choose_cases
 from workbench.evaluation.measure import Measurer
 from workbench.evaluation.overlap import seen_rows
-from workbench.evaluation.result import Evaluation, Figure, Pair
+from workbench.evaluation.report import counted
+from workbench.evaluation.result import Evaluation, Measurement, Pair
 from workbench.evaluation.statistics import compare
 from workbench.inference.model import Model, base_model, load_renderer
 from workbench.inference.source import Source, find_source
@@ -60,7 +61,7 @@ def evaluate(source: str | Path | Run, *, on_progress: OnProgress = ignore, **se
         gc.collect()  # so that two models are never held at once
         model = Model(other, config.replace(base_model=None), on_progress)
         if model.renderer.tokenizer.get_vocab() != renderer.tokenizer.get_vocab():
-            warnings.append("The two tokenizers differ, so figures for each token, such as loss, can't be compared.")
+            warnings.append("The two tokenizers differ, so metrics for each token, such as loss, can't be compared.")
     measurer = Measurer(model, not other, config, data, on_progress)
     before, general_before = measurer.measure(cases), measurer.general_text()
 
@@ -75,14 +76,14 @@ def evaluate(source: str | Path | Run, *, on_progress: OnProgress = ignore, **se
         for index, case in enumerate(cases)
         if index in before and index in after
     ]
-    figures = compare([pair.base for pair in pairs], [pair.tuned for pair in pairs], rows)
-    figures |= compare(general_before, general_after, range(len(general_after)))
+    metrics = compare([pair.base for pair in pairs], [pair.tuned for pair in pairs], rows)
+    metrics |= compare(general_before, general_after, range(len(general_after)))
     evaluation = Evaluation(
         base=measurer.name,
         tuned=tuned.name,
         data=data_name,
-        figures=figures,
-        warnings=[*warnings, *_doubts(pairs, len(set(rows)), figures["general_loss"])],
+        metrics=metrics,
+        warnings=[*warnings, *_doubts(pairs, len(set(rows)), metrics["general_loss"])],
         pairs=pairs,
         created=time.time(),
         weights=weights,
@@ -125,9 +126,9 @@ def _held_out(tuned: Source, data: DataConfig, renderer: Renderer, on_progress: 
 def _left_out(cache: Cache) -> Iterator[str]:
     bad_kinds = {problem["kind"] for problem in cache.summary["problems"] if problem["bad"]}
     if bad := sum(cache.summary["problem_counts"][kind] for kind in bad_kinds):
-        yield f"Skipped: {bad} bad row{'s' * (bad != 1)} ({', '.join(sorted(bad_kinds))})."
+        yield f"Skipped: {counted(bad, 'bad row')} ({', '.join(sorted(bad_kinds))})."
     if unused := len(cache.rows) - len(set(cache.examples["row"])):
-        yield f"Left out: {unused} row{'s' * (unused != 1)} with no reply to measure within the length limit."
+        yield f"Left out: {counted(unused, 'row')} with no reply to measure within the length limit."
 
 
 def _training_data(run: Run, on_progress: OnProgress) -> Prepared:
@@ -159,9 +160,9 @@ def _seen(
     return seen
 
 
-def _doubts(pairs: Sequence[Pair], rows: int, general: Figure) -> Iterator[str]:
+def _doubts(pairs: Sequence[Pair], rows: int, general: Measurement) -> Iterator[str]:
     if rows < _FEW_ROWS:
-        yield f"With only {rows} row{'s' * (rows != 1)} of data, the intervals may be too narrow."
+        yield f"With only {counted(rows, 'row')} of data, the intervals may be too narrow."
     base, tuned = sum(pair.base.cut_off for pair in pairs), sum(pair.tuned.cut_off for pair in pairs)
     if max(base, tuned) > _NOTABLE_CUT_OFF * len(pairs):
         yield f"{tuned} replies of the tuned model and {base} of the other were cut off (see --max-tokens)."

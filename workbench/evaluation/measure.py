@@ -39,11 +39,13 @@ class Measurer:
 
     def measure(self, cases: Sequence[Case]) -> dict[int, Outcome]:
         """By the case's index. A case that this model can't take has no outcome."""
-        examples = [Example(own, index) for index, case in enumerate(cases) if (own := self._sequences(case))]
+        examples = [
+            Example(sequences, index) for index, case in enumerate(cases) if (sequences := self._sequences(case))
+        ]
         outcomes = self._score(examples, f"Scoring {self.name}")
         if self.config.generate:
             prompts = {example.row: self._prompt(cases[example.row], example.sequences[0]) for example in examples}
-            for index, reply, cut_off in self._generate({i: one for i, one in prompts.items() if one}, cases):
+            for index, reply, cut_off in self._generate({i: prompt for i, prompt in prompts.items() if prompt}, cases):
                 outcome = outcomes[index]
                 outcome.reply, outcome.cut_off = reply, cut_off and cases[index].text is None
                 outcome.scores |= {name: (float(passed), 1) for name, passed in check(cases[index], reply).items()}

@@ -63,7 +63,7 @@ class Pair:
 
 
 @dataclass(frozen=True)
-class Figure:
+class Measurement:
     base: float
     tuned: float
     interval: tuple[float, float] | None  # 95%, of tuned minus base
@@ -74,12 +74,13 @@ class Figure:
         return self.tuned - self.base
 
 
+@legacy.old_fields
 @dataclass(frozen=True)
 class Evaluation:
     base: str
     tuned: str
     data: str
-    figures: dict[str, Figure]
+    metrics: dict[str, Measurement]
     warnings: list[str]
     pairs: list[Pair]
     created: float  # seconds since the epoch
@@ -93,13 +94,13 @@ class Evaluation:
         return sorted((pair for pair in self.pairs if pair.gain < (0, 0)), key=lambda pair: pair.gain)
 
     def summary(self) -> dict[str, Any]:
-        """The figures by model, for scripts."""
+        """The metrics by model, for scripts."""
         return {
-            "base": {name: figure.base for name, figure in self.figures.items()},
-            "tuned": {name: figure.tuned for name, figure in self.figures.items()},
+            "base": {name: measurement.base for name, measurement in self.metrics.items()},
+            "tuned": {name: measurement.tuned for name, measurement in self.metrics.items()},
             "difference": {
-                name: {"value": figure.difference, "interval": figure.interval, "count": figure.count}
-                for name, figure in self.figures.items()
+                name: {"value": measurement.difference, "interval": measurement.interval, "count": measurement.count}
+                for name, measurement in self.metrics.items()
             },
             "models": {"base": self.base, "tuned": self.tuned},
             "data": self.data,
@@ -107,13 +108,14 @@ class Evaluation:
         }
 
     def to_dict(self) -> dict[str, Any]:
-        content = asdict(self)
+        content = legacy.stored_keys(asdict(self))
         return content | {"pairs": [legacy.stored_keys(pair) for pair in content["pairs"]]}
 
     @classmethod
     def from_dict(cls, content: dict[str, Any]) -> Self:
-        figures = {name: Figure(**figure) for name, figure in content["figures"].items()}
+        content = legacy.current_keys(content)
+        metrics = {name: Measurement(**measurement) for name, measurement in content["metrics"].items()}
         pairs = [
             Pair(**pair | {side: Outcome(**pair[side]) for side in ("base", "tuned")}) for pair in content["pairs"]
         ]
-        return replace(cls(**content), figures=figures, pairs=pairs)
+        return replace(cls(**content), metrics=metrics, pairs=pairs)

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from workbench.evaluation.result import METRICS, Figure, Outcome
+from workbench.evaluation.result import METRICS, Measurement, Outcome
 
 LEAST_FOR_INTERVAL = 5
 _RESAMPLES = 2000
 
 
-def compare(base: Sequence[Outcome], tuned: Sequence[Outcome], rows: Sequence[int]) -> dict[str, Figure]:
-    """A figure for each metric that some case has. `rows` says which row of the data each case is from."""
-    figures = {}
+def compare(base: Sequence[Outcome], tuned: Sequence[Outcome], rows: Sequence[int]) -> dict[str, Measurement]:
+    """A measurement for each metric that some case has. `rows` says which row of the data each case is from."""
+    metrics = {}
     for name in METRICS:
         score = "loss" if name == "perplexity" else name
         cases = [index for index, outcome in enumerate(tuned) if score in outcome.scores]
@@ -22,8 +22,8 @@ def compare(base: Sequence[Outcome], tuned: Sequence[Outcome], rows: Sequence[in
             means = np.exp(np.minimum(means, 700)) if name == "perplexity" else means
             low, high = np.quantile(means[1:, 1] - means[1:, 0], [0.025, 0.975])
             interval = (float(low), float(high)) if len(cases) >= LEAST_FOR_INTERVAL else None
-            figures[name] = Figure(float(means[0, 0]), float(means[0, 1]), interval, len(cases))
-    return figures
+            metrics[name] = Measurement(float(means[0, 0]), float(means[0, 1]), interval, len(cases))
+    return metrics
 
 
 def _by_row(scores: np.ndarray, rows: np.ndarray) -> np.ndarray:

@@ -35,5 +35,7 @@ def latest(run: Run, checkpoint: int | str | None = None) -> Evaluation | None:
     """The newest evaluation of just these weights against the base model. Training on makes one obsolete."""
     with suppress(InputError):
         weights = find_source(run.result(checkpoint)).fingerprint()
-        return next((one for one in map(read, stored(run)) if one.against_base and one.weights == weights), None)
+        return next(
+            (found for found in map(read, stored(run)) if found.against_base and found.weights == weights), None
+        )
     return None

@@ -27,8 +27,8 @@ _REASONS = {
 class Conversion:
     """Holds the keys that have not been dealt with yet. Those of nested mappings are dotted: `lora_parameters.rank`."""
 
-    def __init__(self, values: Mapping[str, Any], path: Path, tool: str) -> None:
-        self.path, self._tool = path, tool
+    def __init__(self, values: Mapping[str, Any], path: Path, tool: str, local_files: bool) -> None:
+        self.path, self.local_files, self._tool = path, local_files, tool
         self.settings: dict[str, Any] = {}
         self._remaining = dict(_flattened(values))
         self._notices: list[str] = []

@@ -43,7 +43,7 @@ def convert(config: Conversion) -> None:
 def _source(config: Conversion, name: str, folder: Path) -> str:
     """The file or Hub id that a dataset's name stands for in `dataset_info.json`."""
     index = folder / "dataset_info.json"
-    entry = read_json_object(index).get(name) if index.is_file() else None
+    entry = read_json_object(index).get(name) if config.local_files and index.is_file() else None
     if not isinstance(entry, dict) or not entry.keys() & {"file_name", "hf_hub_url"}:
         config.leave(f"definition of the dataset {name}", f"it is not in {index}, so it is taken as a name or a path")
         return name

@@ -45,7 +45,7 @@ def write_model_card(tuned: "Tuned", export: Export) -> None:
     last = tuned.step or (settings.patience and run.status().best_step)  # early stopping keeps the best weights
     metrics = [record for record in run.metrics() if not last or record["step"] <= last]
     facts = {
-        "base model": base + " (its architecture and tokenizer only)" * settings.from_scratch,
+        "base model": f"{base} (its architecture and tokenizer only)" if settings.from_scratch else base,
         "licence": f"{licence['license']}, as the base model's" if licence else "see the base model's",
         "data": ", ".join(map(public_name, settings.data)),
         "steps": len(metrics),
@@ -93,7 +93,9 @@ def _licence(model: str) -> dict[str, str]:
     except (OSError, ValueError, httpx2.HTTPError, yaml.YAMLError):
         return {}
     # A link to a file beside the base model's card would lead nowhere from ours.
-    keys = ["license", "license_name", *["license_link"] * ("://" in given.get("license_link", ""))]
+    keys = ["license", "license_name"]
+    if "://" in given.get("license_link", ""):
+        keys.append("license_link")
     return {key: given[key] for key in keys if key in given} if "license" in given else {}
 
 

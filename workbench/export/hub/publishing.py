@@ -76,7 +76,7 @@ def write_data(config: DataConfig, folder: Path | None = None, on_progress: OnPr
 
     if not config.data:
         raise InputError("--data", "no data was given", "Give a file, a folder or the name of an imported set.")
-    names = [Path(one).resolve().name if Path(one).exists() else public_name(one) for one in config.data]
+    names = [Path(source).resolve().name if Path(source).exists() else public_name(source) for source in config.data]
     folder = folder or exports_folder() / f"data-{Path(names[0]).stem}"
     counts: Counter[str] = Counter()
 

@@ -69,7 +69,7 @@ def with_ollama(
                 told = server.ask("/api/generate", logprobs=True, top_logprobs=20, **raw, **common)
                 likeliest = told["logprobs"][0]["top_logprobs"] if told.get("logprobs") else []
             wanted = renderer.decode([before[-1], token]).removeprefix(renderer.decode(before[-1:]))
-            found = [one["logprob"] for one in likeliest if one["token"] == wanted and "\ufffd" not in wanted]
+            found = [entry["logprob"] for entry in likeliest if entry["token"] == wanted and "\ufffd" not in wanted]
             scores.append(found[0] if len(found) == 1 else np.nan)
     return np.array(scores, float), written == prompt
 

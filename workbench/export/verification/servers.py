@@ -83,8 +83,8 @@ def _serving(folder: Path, command: list[str], port: int, health: str, environme
             yield Server(client, environment)
         finally:
             with suppress(psutil.Error):
-                for one in [process, *process.children(recursive=True)]:
-                    one.kill()
+                for member in [process, *process.children(recursive=True)]:
+                    member.kill()
             process.wait()
 
 

@@ -85,7 +85,7 @@ def judge(consumer: str, exported: np.ndarray, trained: np.ndarray, base: np.nda
 def _consumers(tuned: Tuned, export: Export) -> list[str]:
     if export.is_for_mlx:
         return ["mlx-lm"]
-    return [one for one in _CONSUMERS[export.format] if one != "mlx-lm" or not tuned.needs_vision]
+    return [consumer for consumer in _CONSUMERS[export.format] if consumer != "mlx-lm" or not tuned.needs_vision]
 
 
 def _check(consumer: str, tuned: Tuned, export: Export, reference: Reference) -> Check:

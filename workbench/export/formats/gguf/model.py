@@ -116,8 +116,8 @@ def _add_rope(writer: gguf.GGUFWriter, config: Any, head_size: int) -> None:
 def _llama3_divisors(rope: dict[str, Any], head_size: int) -> np.ndarray:
     """Llama 3 slows the slow rotations by `factor`, leaves the fast ones, and blends between them."""
     frequencies = rope["rope_theta"] ** -(np.arange(0, head_size, 2) / head_size)
-    turns = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
-    speed = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1])
+    rotations = rope["original_max_position_embeddings"] * frequencies / (2 * np.pi)
+    speed = np.interp(rotations, [rope["low_freq_factor"], rope["high_freq_factor"]], [1 / rope["factor"], 1])
     return (1 / speed).astype(np.float32)
 
 
