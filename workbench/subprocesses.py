@@ -4,7 +4,7 @@
         report = child.call(inspect, config, on_progress=show)
         for piece in child.stream(reply, messages): ...
 
-A function is passed as itself, or as "workbench.module:function" where the caller should not import its module.
+A function is passed as itself, or as "MODULE:FUNCTION" where the caller should not import its module.
 The child lives until `close`, so what a function caches there (a loaded model) serves later calls.
 """
 
