@@ -14,8 +14,8 @@ from workbench.data import images
 from workbench.data.examples import Example
 from workbench.errors import InputError
 from workbench.runs.create import changed_for_resume, new_run, resolve_start
-from workbench.runs.launch import run_in_foreground
 from workbench.runs.store.folder import Run
+from workbench.runs.train import train_run
 from workbench.storage import write_text
 from workbench.training.data import OwnExamples, TrainingData
 from workbench.training.loop import Callback
@@ -50,7 +50,7 @@ def train(
             if rows and not data:
                 write_text(run.path / f"{name}.jsonl", _as_lines(rows))
                 run.update_config(**{name: run.path / f"{name}.jsonl"})
-        run_in_foreground(run, callbacks, data, objective)
+        train_run(run, callbacks, data, objective)
     return run
 
 
@@ -66,7 +66,7 @@ def resume(
     """Go on from the last checkpoint. A run keeps neither tokenized examples nor an objective: pass them again."""
     run = run if isinstance(run, Run) else Run.find(run)
     with changed_for_resume(run, changes) as changed:
-        run_in_foreground(changed, callbacks, _own_examples(changed, examples, validation), objective)
+        train_run(changed, callbacks, _own_examples(changed, examples, validation), objective)
     return run
 
 

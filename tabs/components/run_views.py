@@ -16,7 +16,7 @@ _MOST_REPLIES = 32
 
 def state(run: Run, status: Status, metrics: Sequence[Record], fixes: str = "") -> str:
     """The run's message or progress, then the buttons in `fixes`, then its latest metrics."""
-    recent, figures = metrics[-_RECENT_STEPS:], status.figures
+    recent, figures = metrics[-_RECENT_STEPS:], status.metrics
     seconds = sum(line["seconds"] for line in recent)
     main = run.config.objective_class.headline
     tiles = {

@@ -54,7 +54,7 @@ def start_process(function, *arguments, before=None, environment=(), output=None
     context = multiprocessing.get_context("forkserver")
     if this_machine().device == "cpu":
         heavy = [name for engine in this_machine().engines for name in _HEAVY_IMPORTS[engine]]
-        context.set_forkserver_preload([*heavy, "workbench.runs.launch", "workbench.runs.studies.sweep", __name__])
+        context.set_forkserver_preload([*heavy, "workbench.runs.train", "workbench.runs.studies.sweep", __name__])
     process = context.Process(target=_call, args=(function, arguments, os.environ | dict(environment), before, output))
     process.start()
     return process

@@ -5,7 +5,7 @@ import pytest
 from tests.runs.helpers import flags
 from workbench.cli import main
 from workbench.machine import this_machine
-from workbench.runs.execution.in_process import execute
+from workbench.runs.execution.in_process import train_in_process
 from workbench.runs.store.folder import all_runs
 from workbench.runs.studies.compare import Comparison, Grid
 from workbench.runs.studies.compare_report import make_report
@@ -47,7 +47,7 @@ def test_a_cell_that_does_not_fit_is_a_result(config):
     grid = Grid(engine=config.engine, bits="none", max_length=(64, 96, 128, 256))
     comparison = Comparison.create(config.replace(memory_limit=0.001), grid)
     over, out_of_memory, killed, deleted = comparison.runs()
-    execute(over)
+    train_in_process(over)
     out_of_memory.update_status(state="failed", cause="memory")
     killed.update_status(state="running")
     deleted.delete()
@@ -63,7 +63,7 @@ def test_cells_that_saw_other_data_are_called_out(config, tmp_path):
     comparison = Comparison.create(config.replace(data=data, steps=1, val_fraction=0.3), grid)
     for run, word in zip(comparison.runs(), ("one", "another"), strict=True):
         data.write_text("".join(json.dumps({"text": f"{word} {number}"}) + "\n" for number in range(9)))
-        execute(run)
+        train_in_process(run)
     assert not make_report(comparison).same_steps and "did NOT" in make_report(comparison).markdown()
 
 

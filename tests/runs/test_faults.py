@@ -21,7 +21,7 @@ from tests.runs.helpers import free_port, start_command, wait_for_end, wait_unti
 from tests.training.helpers import assert_same_run
 from workbench.cli import main
 from workbench.runs import queue
-from workbench.runs.execution.in_process import execute
+from workbench.runs.execution.in_process import train_in_process
 from workbench.runs.store.folder import Run
 from workbench.storage import PARTIAL
 
@@ -29,7 +29,7 @@ KILLS = 50 if THOROUGH else 6
 
 
 def unbroken(config):
-    execute(run := Run.create(config.replace(save_every=0)))
+    train_in_process(run := Run.create(config.replace(save_every=0)))
     return run
 
 
@@ -84,7 +84,7 @@ def limit_file_size():
 
 def test_a_full_disk(config):
     run = Run.create(config.replace(save_every=2))
-    execute(run, [lambda trainer, metrics: metrics["step"] == 2 and trainer.stop("Enough.")])
+    train_in_process(run, [lambda trainer, metrics: metrics["step"] == 2 and trainer.stop("Enough.")])
     process = start_command("resume", run.path, before=limit_file_size)
     process.join()
     assert process.exitcode == 1

@@ -9,7 +9,7 @@ from workbench.cli import main
 from workbench.config.train import TrainConfig
 from workbench.engines.base import BaseEngine
 from workbench.errors import OutOfMemory
-from workbench.runs.execution.in_process import execute
+from workbench.runs.execution.in_process import train_in_process
 from workbench.runs.preflight import fit_check
 from workbench.runs.preflight.dry_run import dry_run
 from workbench.runs.store.folder import Run, all_runs
@@ -88,7 +88,7 @@ def test_short_rows_are_not_reckoned_at_the_length_limit(large):
 
 def test_the_disk_is_checked_before_training(config, tmp_path, monkeypatch, capsys):
     needed = fit_check.advise(config).disk_needed
-    execute(run := Run.create(config))
+    train_in_process(run := Run.create(config))
     assert fit_check.folder_size(run.path) < needed < 3 * fit_check.folder_size(run.path)
     free_disk(monkeypatch, needed // 2)
     assert not fit_check.advise(config).fits

@@ -5,7 +5,7 @@ import pytest
 
 from workbench.cli import main
 from workbench.errors import InputError
-from workbench.runs.execution.in_process import execute
+from workbench.runs.execution.in_process import train_in_process
 from workbench.runs.store import manage
 from workbench.runs.store.folder import Run, all_runs
 from workbench.runs.store.journal import Journal
@@ -16,7 +16,7 @@ def names():
 
 
 def test_the_list_has_key_figures_without_reading_metrics(config, monkeypatch, capsys):
-    execute(run := Run.create(config, name="good"))
+    train_in_process(run := Run.create(config, name="good"))
     last = run.metrics()[-1]
     (Run.create(config, name="damaged").path / "status.json").write_text("{")
     monkeypatch.delattr(Journal, "read")
@@ -38,7 +38,7 @@ def test_a_clone_differs_only_in_what_was_given(config, capsys):
 
 
 def test_a_clones_defaults_follow_its_changes(config):
-    execute(first := Run.create(config.replace(lr=None, steps=1, eval_every=2), name="first"))
+    train_in_process(first := Run.create(config.replace(lr=None, steps=1, eval_every=2), name="first"))
     assert (first.config.lr, first.config.alpha, first.config.warmup_steps) == (2e-4, 8, 0)
     assert main(["runs", "clone", "first", "--name", "second", "--hold"]) == 0
     assert main(["runs", "add", "--config", str(first.path / "config.json"), "--name", "third", "--hold"]) == 0
@@ -47,8 +47,8 @@ def test_a_clones_defaults_follow_its_changes(config):
 
 
 def test_a_model_that_an_adapter_sits_on_stays(config):
-    execute(whole := Run.create(config.replace(method="full", steps=1), name="whole"))
-    execute(adapter := Run.create(config.replace(start_from="whole", steps=1), name="adapter"))
+    train_in_process(whole := Run.create(config.replace(method="full", steps=1), name="whole"))
+    train_in_process(adapter := Run.create(config.replace(start_from="whole", steps=1), name="adapter"))
     assert adapter.config.model == str(whole.result())
     assert main(["runs", "delete", "whole", "--yes"]) == main(["runs", "rename", "whole", "moved"]) == 2
     assert main(["runs", "delete", "whole", "adapter", "--yes"]) == 0

@@ -10,7 +10,7 @@ from workbench.engines.adapter import read_adapter
 from workbench.errors import InputError
 from workbench.models import model_code
 from workbench.runs import queue
-from workbench.runs.execution.in_process import execute
+from workbench.runs.execution.in_process import train_in_process
 from workbench.runs.queue import device_lock
 from workbench.runs.queue.device_lock import holding_device, is_held
 from workbench.runs.store import manage
@@ -100,7 +100,7 @@ def test_stopping_a_waiting_run_takes_it_off_the_queue(config, forked_queue, cap
 def test_a_stop_just_after_the_ticket_was_taken_holds(config):
     (run := Run.create(config)).update_status(state="queued")
     queue.stop(run)
-    execute(run)
+    train_in_process(run)
     assert run.status().state == "stopped" and not run.metrics()
 
 

@@ -8,7 +8,7 @@ from playwright.sync_api import expect
 
 from tabs.server.access import Access
 from tests.browser import button, open_tab
-from workbench.runs.execution.in_process import execute
+from workbench.runs.execution.in_process import train_in_process
 from workbench.runs.store.folder import Run, all_runs
 from workbench.runs.studies.compare import Comparison, Grid
 from workbench.runs.studies.sweep import Sweep
@@ -20,9 +20,9 @@ def row(page, name):
 
 @pytest.mark.thorough
 def test_runs_are_compared_resumed_renamed_deleted_and_cloned(config, forked_queue, open_app):
-    execute(Run.create(config, name="done"))
+    train_in_process(Run.create(config, name="done"))
     killed = Run.create(config.replace(rank=8, data="tool-calls"), name="cut-short")
-    execute(killed, [lambda trainer, metrics: metrics["step"] == 3 and trainer.stop("Enough.")])
+    train_in_process(killed, [lambda trainer, metrics: metrics["step"] == 3 and trainer.stop("Enough.")])
     killed.update_status(state="running")
     page = open_app("Runs", "Train")
     expect(row(page, "cut-short")).to_contain_text("killed")

@@ -6,7 +6,7 @@ import pytest
 from tests.runs.helpers import flags
 from workbench.cli import main
 from workbench.runs import tracking
-from workbench.runs.execution.in_process import execute
+from workbench.runs.execution.in_process import train_in_process
 from workbench.runs.store.folder import Run
 from workbench.subprocesses import Subprocess
 
@@ -20,10 +20,10 @@ def ask(address, name, **question):
 def test_the_dashboard_has_every_metric_of_every_step_once(config, workbench_home, monkeypatch):
     monkeypatch.setenv("GRADIO_SERVER_NAME", "127.0.0.2")
     run = Run.create(config, name="tracked")
-    execute(run, [lambda trainer, metrics: metrics["step"] == 4 and trainer.stop("Enough.")])
+    train_in_process(run, [lambda trainer, metrics: metrics["step"] == 4 and trainer.stop("Enough.")])
     with Subprocess() as worker:
         worker.call("workbench.runs.tracking:dashboard")
-        execute(run)
+        train_in_process(run)
         address = worker.call("workbench.runs.tracking:dashboard")
         logged = ask(address, "get_logs", project=tracking.PROJECT, run="tracked")
         (settings,) = ask(address, "get_run_configs", project=tracking.PROJECT).values()
@@ -55,7 +55,7 @@ def test_a_space_is_private_unless_told(config, hub, monkeypatch, capsys, public
     asked = []
     monkeypatch.setattr(tracking._trackio(), "sync", lambda _, space, **options: asked.append(options) or space)
     assert main(["runs", "sync", "ada/curves"]) == 2
-    execute(Run.create(config))
+    train_in_process(Run.create(config))
     assert main(["runs", "sync", "no name"]) == 2 and asked == []
     assert main(["runs", "sync", "ada/curves", *["--public"] * public]) == 0
     assert asked[0]["private"] is not public and capsys.readouterr().out.endswith("/spaces/ada/curves\n")

@@ -17,10 +17,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from workbench.runs.launch import run_in_foreground
+    from workbench.runs.train import train_run
 
     found = Run.find(arguments.run)
     with changed_for_resume(found, given_settings(arguments, TrainConfig)) as changed:
         with printing_aside():
-            run_in_foreground(changed)
+            train_run(changed)
         print_outcome(changed, arguments.json)

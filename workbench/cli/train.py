@@ -3,9 +3,10 @@
 import argparse
 import json
 
+from workbench import legacy
 from workbench.cli.flags import add_settings, given_settings
 from workbench.config.train import TrainConfig
-from workbench.runs.execution.ranks import follows
+from workbench.runs.execution.ranks import is_follower
 from workbench.runs.store.folder import Run
 from workbench.terminal import ProgressBar, printing_aside
 
@@ -20,8 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from workbench.runs.create import new_run, settings_in
-    from workbench.runs.launch import run_in_foreground
     from workbench.runs.preflight.dry_run import dry_run
+    from workbench.runs.train import train_run
 
     config = settings_in(arguments.config).replace(**given_settings(arguments, TrainConfig))
     if arguments.dry_run:
@@ -31,19 +32,19 @@ def run(arguments: argparse.Namespace) -> int:
         return 0 if measured.fits else 1
     with new_run(config, arguments.out) as created:
         with printing_aside():
-            run_in_foreground(created)
+            train_run(created)
         print_outcome(created, arguments.json)
     return 0
 
 
 def print_outcome(run: Run, as_json: bool) -> None:
     """The folder of the result, for a script to go on with."""
-    if follows(run.config):
+    if is_follower(run.config):
         return
     result = str(run.result()) if run.checkpoints() else None
     if as_json:
         status = run.status()
-        shown = {name: getattr(status, name) for name in ("state", "message", "step", "steps", "best_step", "figures")}
-        print(json.dumps({"name": run.name, "run": str(run.path), "result": result, **shown}))
+        shown = {name: getattr(status, name) for name in ("state", "message", "step", "steps", "best_step", "metrics")}
+        print(json.dumps({"name": run.name, "run": str(run.path), "result": result, **legacy.both_keys(shown)}))
     else:
         print(result or run.path)

@@ -15,7 +15,7 @@ from workbench.data.sources import library
 from workbench.errors import InputError
 from workbench.export.archive import write_archive
 from workbench.export.writing import export
-from workbench.runs.execution.in_process import execute
+from workbench.runs.execution.in_process import train_in_process
 from workbench.runs.store.folder import Run
 from workbench.training.loop import Trainer
 
@@ -48,7 +48,7 @@ def train(home: Path, config: TrainConfig, seconds: float, archive: Path) -> Non
             trainer.stop("The demo's time for one run is over")
 
     run = Run.create(config, name=config.data[0])
-    execute(run, [watch_clock])
+    train_in_process(run, [watch_clock])
     if run.checkpoints():
         folder = export(run).folder
         write_archive(folder, archive)

@@ -15,7 +15,7 @@ from workbench.paths import home
 from workbench.storage import read_json_object, read_versioned, write_versioned
 
 FORMAT_VERSION = 1
-FORBIDDEN = "WORKBENCH_NO_MODEL_CODE"  # a shared app sets it for all its workers
+FORBIDDEN = "WORKBENCH_NO_MODEL_CODE"  # a shared app sets it for all its subprocesses
 _NAMING_CODE = ("config.json", "tokenizer_config.json")
 
 
@@ -71,7 +71,7 @@ def _named_files(folder: Path) -> list[str]:
         mapped = config.get("auto_map") or []
         for entry in mapped.values() if isinstance(mapped, dict) else [mapped]:
             classes = entry if isinstance(entry, list) else [entry]
-            names += [str(one).rpartition(".")[0] + ".py" for one in classes if one]
+            names += [str(dotted).rpartition(".")[0] + ".py" for dotted in classes if dotted]
         names += [str(config["model_file"])] if config.get("model_file") else []
     return names
 

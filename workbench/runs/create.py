@@ -16,7 +16,7 @@ from workbench.engines.adapter import is_adapter, read_adapter, read_settings
 from workbench.errors import InputError
 from workbench.machine import choose_engine
 from workbench.macos import without_finder_files
-from workbench.runs.execution.ranks import follows, stand_in
+from workbench.runs.execution.ranks import follower_copy, is_follower
 from workbench.runs.store.folder import Run, runs_folder
 from workbench.storage import new_folder
 from workbench.training.schedule import reopened
@@ -60,7 +60,7 @@ def resolve_start(config: TrainConfig) -> TrainConfig:
     return config.replace(start_from=str(folder.absolute()), **inherited)
 
 
-def with_own_start(run: Run, write: bool = True) -> TrainConfig:
+def with_start_copy(run: Run, write: bool = True) -> TrainConfig:
     """The run's settings, starting from its own copy of the adapter that it was given.
 
     That adapter is the reference of DPO and GRPO, so it must outlast whatever happens to the run that it came from.
@@ -81,8 +81,8 @@ def with_own_start(run: Run, write: bool = True) -> TrainConfig:
 @contextmanager
 def new_run(config: TrainConfig, out: str | Path | None) -> Iterator[Run]:
     """A run to train within the block. Bad input that shows before its first step leaves nothing behind."""
-    if follows(config):
-        with stand_in(config) as own:
+    if is_follower(config):
+        with follower_copy(config) as own:
             yield own
         return
     folder = Path(out or runs_folder()).expanduser().resolve()
@@ -107,8 +107,8 @@ def changed_for_resume(run: Run, changes: Mapping[str, Any]) -> Iterator[Run]:
         raise InputError(flag(name), "can't change within a run", "Start a new run from this one with --start-from.")
     config = run.config.replace(**changes)
     config = config.replace(**{name: getattr(config.with_absolute_paths(), name) for name in changes})
-    if follows(config):
-        with stand_in(config, run) as own:
+    if is_follower(config):
+        with follower_copy(config, run) as own:
             yield own
         return
     with run.lock():

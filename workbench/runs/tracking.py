@@ -122,7 +122,7 @@ def _explained(action: Callable[[], Any]) -> Any:
 def _without_folders(value: Any) -> Any:
     """The settings may be synced, and a path tells whose machine this is."""
     if isinstance(value, tuple):
-        return [_without_folders(one) for one in value]
+        return [_without_folders(item) for item in value]
     return public_name(value) if isinstance(value, str) else value
 
 

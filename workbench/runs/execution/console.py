@@ -37,7 +37,7 @@ class Console:
                 stack.callback(ours.setLevel, logging.NOTSET)
             stack.enter_context(logging_redirect_tqdm())
             stack.enter_context(self.bar)
-            if not writes_to(sys.stderr, self._log_path):  # as a worker in the background does
+            if not writes_to(sys.stderr, self._log_path):  # as a job in the background does
                 copy = logging.StreamHandler(_Tee(None, self._log_path))
                 logging.getLogger().addHandler(copy)
                 stack.callback(logging.getLogger().removeHandler, copy)
@@ -56,9 +56,9 @@ class Console:
         log.info("%s", text)
 
     def step(self, metrics: dict[str, Any], steps: int, seconds_left: float) -> None:
-        figures = ", ".join(f"{name} {metrics[name]:.4f}" for name in _SHOWN if name in metrics)
+        values = ", ".join(f"{name} {metrics[name]:.4f}" for name in _SHOWN if name in metrics)
         speed, memory = metrics["tokens"] / metrics["seconds"], size(metrics["peak_memory"])
-        text = f"{tqdm.format_interval(seconds_left)} left, {figures}, {speed:,.0f} tokens/s, {memory}"
+        text = f"{tqdm.format_interval(seconds_left)} left, {values}, {speed:,.0f} tokens/s, {memory}"
         if "start_val_loss" in metrics:
             shown = (f"{name} {metrics[f'start_{name}']:.4f}" for name in _SHOWN if f"start_{name}" in metrics)
             log.info("Before training: %s", ", ".join(shown))

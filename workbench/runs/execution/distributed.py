@@ -1,7 +1,7 @@
-"""Several workers on this machine, started by the engine's own launcher and watched from here.
+"""Training on several ranks of this machine, started by the engine's own launcher and watched from here.
 
-The launchers neither save on Ctrl-C nor tell why a worker ended, and one of them waits for ever for a worker that
-waits for a dead one. So each worker holds a lock in a folder of notes while it lives, and leaves its outcome there.
+The launchers neither save on Ctrl-C nor tell why a rank ended, and one of them waits for ever for a rank that
+waits for a dead one. So each rank holds a lock in a folder of notes while it lives, and leaves its outcome there.
 """
 
 import logging
@@ -27,17 +27,17 @@ from filelock import FileLock
 from workbench.errors import Failure, InputError
 from workbench.machine import choose_engine
 from workbench.runs.execution.console import writes_to
-from workbench.runs.execution.ranks import own_rank
+from workbench.runs.execution.ranks import launcher_rank
 from workbench.runs.queue.device_lock import is_held
 from workbench.runs.store.folder import Run, cause_of
 from workbench.subprocesses import child_environment
 
-_GRACE = 5.0  # seconds for the others to follow a worker that has ended
+_GRACE = 5.0  # seconds for the others to follow a rank that has ended
 _DONE, _BROKEN = "done", "broken"
 
 
-def execute_in_group(run: Run) -> None:
-    """Like `execute`, in `config.workers` new processes."""
+def train_on_ranks(run: Run) -> None:
+    """Like `train_in_process`, in `config.workers` new processes."""
     workers = run.config.workers
     with tempfile.TemporaryDirectory() as scratch, _interrupts() as interrupts:
         notes = Path(scratch)
@@ -49,7 +49,7 @@ def execute_in_group(run: Run) -> None:
                 if interrupts:
                     run.request_stop()
                 if not calm and len(list(notes.glob("*.started"))) == workers:
-                    calm = _calm(launcher)
+                    calm = _calm_launcher(launcher)
                 if deadline is None and _is_over(notes, workers):
                     deadline = time.monotonic() + _GRACE
                 elif deadline and time.monotonic() > deadline:
@@ -87,7 +87,7 @@ def _launcher(run: Run, notes: Path) -> Iterator[subprocess.Popen[bytes]]:
         "OMP_NUM_THREADS": str(max(1, (psutil.cpu_count(logical=False) or 1) // workers)),
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
     }
-    # In a session of its own, since it would answer the terminal's Ctrl-C by killing the workers.
+    # In a session of its own, since it would answer the terminal's Ctrl-C by killing the ranks.
     with (
         (notes / "launcher.log").open("wb") as output,
         subprocess.Popen(
@@ -111,15 +111,15 @@ def _launcher(run: Run, notes: Path) -> Iterator[subprocess.Popen[bytes]]:
             launcher.kill()
 
 
-def _calm(launcher: subprocess.Popen[bytes]) -> bool:
-    """mlx.launch keeps a core busy offering input to the workers, until it finds that they take none."""
+def _calm_launcher(launcher: subprocess.Popen[bytes]) -> bool:
+    """mlx.launch keeps a core busy offering input to the ranks, until it finds that they take none."""
     with suppress(OSError):
         return launcher.stdin is not None and os.write(launcher.stdin.fileno(), b"\n") > 0
     return False
 
 
 def _is_over(notes: Path, workers: int) -> bool:
-    """The first worker has ended, or another has without being done. The first may go on saving for long."""
+    """The first rank has ended, or another has without being done. The first may go on saving for long."""
 
     def ended(rank: int) -> bool:
         return (notes / f"{rank}.started").exists() and not is_held(notes / f"{rank}.lock")
@@ -128,7 +128,7 @@ def _is_over(notes: Path, workers: int) -> bool:
 
 
 def _outcome(notes: Path, rank: int) -> object:
-    """Done, broken, an error with a message for the user, or None for a worker that was killed."""
+    """Done, broken, an error with a message for the user, or None for a rank that was killed."""
     with suppress(OSError, EOFError):
         return pickle.loads((notes / f"{rank}.outcome").read_bytes())
     return None
@@ -159,34 +159,34 @@ def _free_ports(count: int) -> int:
     raise Failure("The workers found no free ports on 127.0.0.1.")
 
 
-def _work(run: Run, notes: Path) -> int:
+def _run_rank(run: Run, notes: Path) -> int:
     def exit_with_watcher() -> None:
         while is_held(notes / "watcher.lock"):
             time.sleep(0.2)
         os._exit(1)
 
     threading.Thread(target=exit_with_watcher, daemon=True).start()
-    rank = own_rank()
+    rank = launcher_rank()
     with FileLock(notes / f"{rank}.lock"), run.log_path.open("ab") as log, Path(os.devnull).open("rb") as nothing:
         for stream, file in ((sys.stdin, nothing), (sys.stdout, log), (sys.stderr, log)):
             os.dup2(file.fileno(), stream.fileno())
         (notes / f"{rank}.started").touch()
-        from workbench.runs.execution.in_process import execute
+        from workbench.runs.execution.in_process import train_in_process
 
         outcome: object = _DONE
         try:
-            execute(run)
+            train_in_process(run)
         except (InputError, Failure) as error:
             outcome = error
-        except KeyboardInterrupt:  # the launcher's signal, after another worker's end
+        except KeyboardInterrupt:  # the launcher's signal, after another rank's end
             outcome = _BROKEN
         except Exception as error:
             outcome = _BROKEN
-            print(f"Subprocess {rank}: {''.join(traceback.format_exception_only(error)).strip()}", file=sys.stderr)
+            print(f"Rank {rank}: {''.join(traceback.format_exception_only(error)).strip()}", file=sys.stderr)
         (notes / f"{rank}.outcome").write_bytes(pickle.dumps(outcome))
     return int(outcome != _DONE)
 
 
 if __name__ == "__main__":
     logging.basicConfig(format="%(message)s")
-    sys.exit(_work(Run(Path(sys.argv[1])), Path(sys.argv[2])))
+    sys.exit(_run_rank(Run(Path(sys.argv[1])), Path(sys.argv[2])))

@@ -14,9 +14,9 @@ from workbench.config.train import TrainConfig
 from workbench.errors import Failure, InputError
 from workbench.macos import GPU_INTERRUPTED, reports_gpu_interruption
 from workbench.progress import OnProgress, Progress, ignore
-from workbench.runs.create import with_own_start
+from workbench.runs.create import with_start_copy
 from workbench.runs.execution.console import Console
-from workbench.runs.execution.ranks import check_agreement, follows
+from workbench.runs.execution.ranks import check_agreement, is_follower
 from workbench.runs.execution.recorder import Recorder
 from workbench.runs.store.folder import Phase, Run, Status, cause_of
 from workbench.training.data import TrainingData, load_data
@@ -31,15 +31,15 @@ class _StoppedEarly(BaseException):
     """A stop was requested before the first step. No library in between may take this for a failure of its own."""
 
 
-def execute(
+def train_in_process(
     run: Run, callbacks: Sequence[Callback] = (), data: TrainingData | None = None, objective: Objective | None = None
 ) -> None:
     """SIGINT and SIGTERM save the run, and then raise `KeyboardInterrupt`.
 
     Every worker of a run calls this. Only the first writes.
     """
-    if follows(run.config):
-        trainer, _ = _load(run, with_own_start(run, write=False), ignore, ignore, data, objective)
+    if is_follower(run.config):
+        trainer, _ = _load(run, with_start_copy(run, write=False), ignore, ignore, data, objective)
         with _signals([trainer]):
             trainer.fit()
         return
@@ -47,7 +47,7 @@ def execute(
     with run.lock(), console.capture(), _ending(run, console, loaded), _signals(loaded):
         run.remove_partial_files()
         preparing, loading = _reporter(run, console, "prepare"), _reporter(run, console, "load")
-        trainer, data = _load(run, with_own_start(run), preparing, loading, data, objective)
+        trainer, data = _load(run, with_start_copy(run), preparing, loading, data, objective)
         run.save_config(trainer.config.replace(start_from=run.config.start_from))
         console.announce(_describe(trainer, data) + ".")
         if unused := trainer.config.unused():

@@ -27,7 +27,7 @@ class Recorder:
         self._run, self._trainer, self._data, self._console = run, trainer, data, console
         run.metrics_journal.rewind(trainer.step)
         run.samples_journal.rewind(trainer.step)
-        self._figures = {name: value for record in run.metrics() for name, value in record.items()}
+        self._latest = {name: value for record in run.metrics() for name, value in record.items()}
         self._prompts = sample_prompts(trainer.config, data.renderer)
         self._recorded = self._saved = trainer.step
         self._times: deque[float] = deque(maxlen=200)
@@ -36,7 +36,7 @@ class Recorder:
 
     def __call__(self, trainer: Trainer, metrics: Metrics) -> None:
         self._run.metrics_journal.append(metrics)
-        self._figures |= metrics
+        self._latest |= metrics
         seconds_left = self._seconds_left(metrics)
         self._console.step(metrics, trainer.steps, seconds_left)
         if time.monotonic() - self._status_time > _STATUS_SECONDS or trainer.finished:
@@ -95,7 +95,7 @@ class Recorder:
         if rollouts := trainer.objective.latest_rollouts():
             self._run.save_rollouts(rollouts)
         place = {name: getattr(trainer, name) for name in ("step", "steps", "best_step", "best_val_loss")}
-        self._run.update_status(**place, figures=self._figures, **changes)
+        self._run.update_status(**place, metrics=self._latest, **changes)
         self._status_time = time.monotonic()
 
     def _answer_sample_prompts(self) -> None:

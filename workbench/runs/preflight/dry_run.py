@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Measured:
-    """The figures are None if the step ran out of memory."""
+    """What a dry run found. The measurements are None if the step ran out of memory."""
 
     fits: bool
     advice: Advice
@@ -35,10 +35,10 @@ class Measured:
 
     def to_dict(self) -> dict[str, Any]:
         """What `--dry-run --json` prints."""
-        own = ("fits", "peak_memory", "steps", "step_seconds", "total_seconds")
+        measured = ("fits", "peak_memory", "steps", "step_seconds", "total_seconds")
         advised = ("longest", "trainable_parameters", "disk_needed", "disk_free")
         return (
-            {name: getattr(self, name) for name in own}
+            {name: getattr(self, name) for name in measured}
             | {"estimated_memory": self.advice.memory, "memory_limit": self.advice.limit}
             | {name: getattr(self.advice, name) for name in advised}
             | {"remedies": [remedy.changes for remedy in self.remedies]}
@@ -95,9 +95,9 @@ def dry_run(config: TrainConfig, on_progress: OnProgress = ignore) -> Measured:
     total = loading + seconds[0] + (steps - 1) * seconds[-1] + (1 + math.ceil(steps / (every or steps))) * validating
     # Where the estimate proved too low, a remedy must leave that much more room.
     room = advice.limit * min(1, advice.memory / peak)
-    cures = tuple(remedies_within(config, longest, room)) if peak > advice.limit else ()
+    remedies = tuple(remedies_within(config, longest, room)) if peak > advice.limit else ()
     fits = peak <= advice.limit and advice.disk_needed <= advice.disk_free
-    return Measured(fits, advice, peak, steps, seconds[-1], total, cures)
+    return Measured(fits, advice, peak, steps, seconds[-1], total, remedies)
 
 
 def _survey(trainer: "Trainer") -> tuple[int, int, int, int]:

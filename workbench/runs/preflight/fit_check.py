@@ -94,11 +94,11 @@ def _estimate(config: TrainConfig, longest: int, step_tokens: int | None = None)
     sharing = 1 if this_machine().device == "cuda" and not this_machine().on_cpu(engine) else config.workers
     limit = memory_limit(config.replace(engine=engine))
     tokens = (step_tokens or _sequences_in_a_step(config) * longest) // config.workers
-    one = estimate(config.replace(memory_limit=limit / sharing / GIB), longest, tokens)
-    needed = one.bytes
+    per_rank = estimate(config.replace(memory_limit=limit / sharing / GIB), longest, tokens)
+    needed = per_rank.bytes
     if config.method == "full" and config.workload.needs_reference:  # a second copy of the model
-        needed += one.trainable_parameters * (2 if one.plan.config.dtype == "bfloat16" else 4)
-    return dataclasses.replace(one, bytes=needed * sharing, limit=limit)
+        needed += per_rank.trainable_parameters * (2 if per_rank.plan.config.dtype == "bfloat16" else 4)
+    return dataclasses.replace(per_rank, bytes=needed * sharing, limit=limit)
 
 
 def _sequences_in_a_step(config: TrainConfig) -> int:

@@ -34,8 +34,8 @@ def dispatch() -> None:
 
 def run_job(ticket: Ticket) -> None:
     """Wait for the device, and then do the job in this process, unless it was cancelled meanwhile."""
-    from workbench.runs.launch import train
     from workbench.runs.studies.sweep import Sweep
+    from workbench.runs.train import train_holding_device
 
     with holding_device(), suppress(KeyboardInterrupt):
         try:
@@ -44,7 +44,7 @@ def run_job(ticket: Ticket) -> None:
             if ticket.job.parent == Sweep.root():
                 Sweep(ticket.job).search()
             else:
-                train(Run.find(ticket.job))
+                train_holding_device(Run.find(ticket.job))
         except (InputError, Failure) as error:  # the run's status has it too
             log.error("Error: %s", error)
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from workbench import legacy
 from workbench.config.train import TrainConfig
 from workbench.errors import InputError, OutOfMemory
 from workbench.macos import GPU_INTERRUPTED, is_empty, log_ends_in_gpu_interruption
@@ -27,8 +28,11 @@ Phase = Literal["download", "prepare", "load", "train"]
 Cause = Literal["input", "memory"] | None
 
 
+@legacy.old_fields
 @dataclass(frozen=True)
 class Status:
+    """Where a run stands. `status.json` holds it."""
+
     state: State = "new"
     phase: Phase | None = None
     message: str = ""  # what is being done, or why the run ended
@@ -36,7 +40,7 @@ class Status:
     step: int = 0
     steps: int | None = None
     seconds_left: float | None = None
-    figures: dict[str, float] = field(default_factory=dict)  # the last value of each metric
+    metrics: dict[str, float] = field(default_factory=dict)  # the last value of each metric
     best_step: int | None = None
     best_val_loss: float | None = None
     result_step: int = 0  # the step at which the result folder was last written
@@ -117,8 +121,8 @@ class Run:
         return status
 
     def update_status(self, **changes: Any) -> None:
-        status = dataclasses.replace(self._written_status(), **changes, updated=time.time())
-        write_versioned(self.path / "status.json", dataclasses.asdict(status), FORMAT_VERSION)
+        status = dataclasses.replace(self._written_status(), **legacy.current_keys(changes), updated=time.time())
+        write_versioned(self.path / "status.json", legacy.stored_keys(dataclasses.asdict(status)), FORMAT_VERSION)
 
     def metrics(self) -> list[Record]:
         """One record for each step. Keep the `Run`, and a later call reads only what is new."""

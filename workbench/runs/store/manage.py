@@ -46,7 +46,7 @@ class Summary:
             f"{self.state} ({self.place_in_queue})" if self.place_in_queue else self.state,
             f"{self.step}/{self.steps}" if self.steps else "",
             *scores,
-            figure(self.tokens_per_second, ",.0f"),
+            format_number(self.tokens_per_second, ",.0f"),
             units.size(self.peak_memory) if self.peak_memory else "",
             units.size(self.disk),
             Path(self.model).name,
@@ -64,7 +64,7 @@ def differences(runs: Sequence[Run]) -> list[list[str]]:
     """For each setting on which the runs disagree, its name and each run's value."""
     configs = [run.config.to_dict() for run in runs]
     values = {name: [config[name] for config in configs] for name in (configs[0] if configs else ())}
-    return [[name, *map(_setting_text, own)] for name, own in values.items() if len(set(own)) > 1]
+    return [[name, *map(_setting_text, row)] for name, row in values.items() if len(set(row)) > 1]
 
 
 def rename(run: Run, name: str) -> Run:
@@ -95,7 +95,7 @@ def delete(runs: Sequence[Run]) -> None:
         run.delete()
 
 
-def figure(value: float | None, form: str) -> str:
+def format_number(value: float | None, form: str) -> str:
     return "" if value is None else format(value, form)
 
 
@@ -135,7 +135,7 @@ def _summary(run: Run, place: int | None) -> Summary:
         disk, model, data = _rarely_changing(run.path, run.path.stat().st_mtime_ns)
     except (InputError, OSError) as error:  # one damaged run must not hide the others
         status, state, disk, model, data = Status(message=str(error)), "unreadable", 0, "", ()
-    figures = status.figures
+    metrics = status.metrics
     return Summary(
         name=run.name,
         folder=str(run.path),
@@ -144,12 +144,12 @@ def _summary(run: Run, place: int | None) -> Summary:
         place_in_queue=place,
         step=status.step,
         steps=status.steps,
-        loss=figures.get("loss"),
-        val_loss=figures.get("val_loss"),
-        reward=figures.get("reward"),
-        val_reward=figures.get("val_reward"),
-        tokens_per_second=figures["tokens"] / figures["seconds"] if figures.get("seconds") else None,
-        peak_memory=figures.get("peak_memory"),
+        loss=metrics.get("loss"),
+        val_loss=metrics.get("val_loss"),
+        reward=metrics.get("reward"),
+        val_reward=metrics.get("val_reward"),
+        tokens_per_second=metrics["tokens"] / metrics["seconds"] if metrics.get("seconds") else None,
+        peak_memory=metrics.get("peak_memory"),
         disk=disk,
         model=model,
         data=data,

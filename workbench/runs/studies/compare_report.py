@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from workbench import legacy, units
 from workbench.engines.memory import memory_limit
 from workbench.machine import GIB, this_machine
-from workbench.runs.store.manage import figure
+from workbench.runs.store.manage import format_number
 from workbench.runs.studies.compare import Cell, Comparison
 from workbench.storage import write_text, write_versioned
 
@@ -74,10 +74,10 @@ class Report:
                 cell.label,
                 Path(cell.model).name,
                 str(cell.max_length),
-                figure(cell.tokens_per_second, ",.0f"),
+                format_number(cell.tokens_per_second, ",.0f"),
                 units.size(cell.peak_memory) if cell.peak_memory else "",
-                figure(cell.start_val_loss, ".4f"),
-                figure(cell.val_loss, ".4f"),
+                format_number(cell.start_val_loss, ".4f"),
+                format_number(cell.val_loss, ".4f"),
                 f"{cell.outcome}: {cell.note}" if cell.note else cell.outcome,
             ]
             for cell in self.cells

@@ -14,7 +14,7 @@ from workbench.models import length_limit
 from workbench.runs import queue
 from workbench.runs.queue.device_lock import is_held
 from workbench.runs.store.folder import Run
-from workbench.runs.store.manage import figure
+from workbench.runs.store.manage import format_number
 from workbench.runs.studies.study import Study
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Trial:
     def cells(self) -> list[str]:
         """What stands under `HEADERS`."""
         outcome = f"{self.outcome}: {self.note}" if self.note else self.outcome
-        return [str(self.number), _settings_text(self.settings), figure(self.val_loss, ".4f"), outcome]
+        return [str(self.number), _settings_text(self.settings), format_number(self.val_loss, ".4f"), outcome]
 
 
 class Sweep(Study[Search]):
@@ -66,7 +66,7 @@ class Sweep(Study[Search]):
         search = search.replace(vary=search.vary or DEFAULT_SPACE[: None if has_new_adapter else 1])
         for text in search.vary:
             varied, values, _ = _parse(text)
-            unused = {one for value in values for one in base.replace(**{varied: value}).unused()}
+            unused = {name for value in values for name in base.replace(**{varied: value}).unused()}
             if flag(varied) in unused or (base.start_from and varied in ("method", *_OF_THE_ADAPTER)):
                 raise InputError("--vary", f"{varied} has no effect on this run", "Vary another setting.")
             if varied in base.objective_class.loss_scaled_by:
@@ -141,7 +141,7 @@ class Sweep(Study[Search]):
         """Whether the trial came to an end, rather than being stopped."""
         from optuna.trial import TrialState
 
-        from workbench.runs.launch import train
+        from workbench.runs.train import train_holding_device
 
         def judge(trainer: "Trainer", metrics: dict[str, Any]) -> None:
             step = metrics["step"]
@@ -162,7 +162,7 @@ class Sweep(Study[Search]):
             run = Run.find(folder) if folder.is_dir() else Run.create(self.base.replace(**short, **settings), folder)
             if run.status().state != "finished" and not trial.user_attrs.get("pruned"):
                 run.clear_stop()
-                train(run, [judge])
+                train_holding_device(run, [judge])
         except (InputError, Failure) as error:
             if run and isinstance(error, InputError):  # such as bad data, on which every trial would fail
                 raise
@@ -175,10 +175,10 @@ class Sweep(Study[Search]):
             study.tell(trial, state=TrialState.PRUNED)
         elif status.state != "finished":
             return False
-        elif "val_loss" not in status.figures:
+        elif "val_loss" not in status.metrics:
             raise InputError("--val-fraction", "no row was left for validation", "Raise it, or give --val-data.")
         else:
-            study.tell(trial, status.figures["val_loss"])
+            study.tell(trial, status.metrics["val_loss"])
         return True
 
     def _open(self) -> tuple[Any, Any]:

@@ -9,7 +9,7 @@ from tests.runs.helpers import exit_status, flags, start_command, wait_until
 from tests.training.helpers import curve
 from workbench.cli import main
 from workbench.machine import this_machine
-from workbench.runs.execution.in_process import execute
+from workbench.runs.execution.in_process import train_in_process
 from workbench.runs.store.folder import Run
 
 pytestmark = pytest.mark.skipif(this_machine().device == "cuda", reason="each worker would need a GPU of its own")
@@ -43,7 +43,7 @@ def test_two_workers_give_one_workers_curve_though_one_of_them_dies(config, engi
 
     steps = run.checkpoints()[-1].step + 3
     assert main(["resume", run.name, "--steps", str(steps), "--workers", "1"]) == 0
-    execute(alone := Run.create(config.replace(steps=steps)))
+    train_in_process(alone := Run.create(config.replace(steps=steps)))
     assert curve(run, "step") == list(range(1, steps + 1))
     for name in ("loss", "val_loss", "grad_norm"):
         assert curve(run, name) == pytest.approx(curve(alone, name), abs=1e-4)

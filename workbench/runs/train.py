@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from workbench.errors import InputError
 from workbench.runs import queue, tracking
-from workbench.runs.create import with_own_start
-from workbench.runs.execution.distributed import execute_in_group
-from workbench.runs.execution.in_process import execute
-from workbench.runs.execution.ranks import follows, own_rank
+from workbench.runs.create import with_start_copy
+from workbench.runs.execution.distributed import train_on_ranks
+from workbench.runs.execution.in_process import train_in_process
+from workbench.runs.execution.ranks import is_follower, launcher_rank
 from workbench.runs.preflight.fit_check import check_disk
 from workbench.runs.queue.device_lock import holding_device
 from workbench.runs.store.folder import Run
@@ -16,12 +16,12 @@ from workbench.training.loop import Callback
 from workbench.training.objectives.base import Objective
 
 
-def run_in_foreground(
+def train_run(
     run: Run, callbacks: Sequence[Callback] = (), data: TrainingData | None = None, objective: Objective | None = None
 ) -> None:
-    """Train or resume a run, once the device is free. The other arguments are those of `execute`."""
-    if follows(run.config):  # under the user's own launcher, as on several hosts
-        execute(run, callbacks, data, objective)
+    """Train or resume a run, once the device is free. The other arguments are those of `train_in_process`."""
+    if is_follower(run.config):  # under the user's own launcher, as on several hosts
+        train_in_process(run, callbacks, data, objective)
         return
     if _needs_launcher(run) and (callbacks or data or objective):
         fix = "Start the script itself with torchrun or mlx.launch."
@@ -29,24 +29,24 @@ def run_in_foreground(
     queue.require_idle(run)
     run.clear_stop()
     with holding_device():
-        train(run, callbacks, data, objective)
+        train_holding_device(run, callbacks, data, objective)
 
 
-def train(
+def train_holding_device(
     run: Run, callbacks: Sequence[Callback] = (), data: TrainingData | None = None, objective: Objective | None = None
 ) -> None:
     """For a caller that holds the device."""
     try:
-        check_disk(with_own_start(run, write=False), run.path)
+        check_disk(with_start_copy(run, write=False), run.path)
     except InputError as error:
         run.update_status(state="stopped" if run.checkpoints() else "failed", message=str(error), cause="input")
         raise
     with tracking.following(run):
         if _needs_launcher(run):
-            execute_in_group(run)
+            train_on_ranks(run)
         else:
-            execute(run, callbacks, data, objective)
+            train_in_process(run, callbacks, data, objective)
 
 
 def _needs_launcher(run: Run) -> bool:
-    return run.config.workers > 1 and own_rank() is None
+    return run.config.workers > 1 and launcher_rank() is None
