@@ -63,11 +63,11 @@ def prepare(
     prepared = assemble(config, on_progress, renderer, part)
     problems, counts = prepared.cache.summary["problems"], prepared.cache.summary["problem_counts"]
     if not prepared.train:
-        first = next((one for one in problems if one["bad"] or one["row"] is not None), None)
+        first = next((problem for problem in problems if problem["bad"] or problem["row"] is not None), None)
         cause = f" (first, {first['where']}: {first['what']})" if first else ""
         raise InputError(", ".join(config.data), f"no row has a token to train{cause}", first["fix"] if first else "")
     for kind, count in counts.items():
-        first = next(one for one in problems if one["kind"] == kind)
+        first = next(problem for problem in problems if problem["kind"] == kind)
         times = f"{kind}, {count} times; first " if count > 1 else ""
         log.warning(
             "%s%s%s: %s.", "Skipped: " if first["bad"] else "", times, first["where"], first["what"].rstrip(".")
@@ -116,12 +116,16 @@ def parts_of(config: DataConfig, part: str = "train") -> list[pipeline.Part]:
     """The sources to train on, and then any to validate on."""
     if not config.data:
         raise InputError("--data", "no data was given", "Give a file, a folder, a Hub dataset or a sample's name.")
-    own = {source: sources.parts(source, config) for source in config.data}
+    parts_by_source = {source: sources.parts(source, config) for source in config.data}
     parts = [(source, part) for source in config.data]
     if part == "train" and config.val_data:
         has_own = "validation" in sources.parts(config.val_data, config)
         return [*parts, (config.val_data, "validation" if has_own else "train")]
-    if part == "train" and config.val_fraction is None and all("validation" in names for names in own.values()):
+    if (
+        part == "train"
+        and config.val_fraction is None
+        and all("validation" in names for names in parts_by_source.values())
+    ):
         return parts + [(source, "validation") for source in config.data]
     return parts
 

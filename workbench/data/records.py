@@ -1,8 +1,10 @@
 """Records: the plain JSON values that a file holds, before their shape is known. And the limits on them."""
 
 import base64
+import importlib
 import json
 import math
+import pkgutil
 import re
 from dataclasses import dataclass
 from typing import Any
@@ -67,12 +69,12 @@ def plain(value: Any, drop_nulls: bool = False, depth: int = 0) -> Any:
         raise too_deep()
     if isinstance(value, dict):
         return {
-            plain(str(key)): plain(one, drop_nulls, depth + 1)
-            for key, one in value.items()
-            if one is not None or not (drop_nulls and depth)
+            plain(str(key)): plain(item, drop_nulls, depth + 1)
+            for key, item in value.items()
+            if item is not None or not (drop_nulls and depth)
         }
     if isinstance(value, list | tuple):
-        return [plain(one, drop_nulls, depth + 1) for one in value]
+        return [plain(item, drop_nulls, depth + 1) for item in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None  # pandas writes NaN for a missing value
     if isinstance(value, bytes):
@@ -103,3 +105,9 @@ def excerpt(value: Any, length: int = 40) -> str:
     """A value, short enough for a message and with its control characters escaped."""
     text = repr(value[: length + 1] if isinstance(value, str) else value)
     return text if len(text) <= length else text[:length] + "…"
+
+
+def import_all(package: str) -> None:
+    """Import every module of a package, so that each can register itself."""
+    for module in pkgutil.iter_modules(importlib.import_module(package).__path__):
+        importlib.import_module(f"{package}.{module.name}")

@@ -42,7 +42,7 @@ def mix(indices: np.ndarray, sources: np.ndarray, weights: Sequence[float], seed
     generator = np.random.default_rng([seed, 2])
     taken = []
     for source, weight in enumerate(weights):
-        own = indices[sources == source]
-        if len(own):
-            taken.append(np.resize(generator.permutation(own), max(round(weight * len(own)), 1)))
+        examples = indices[sources == source]
+        if len(examples):
+            taken.append(np.resize(generator.permutation(examples), max(round(weight * len(examples)), 1)))
     return np.sort(np.concatenate(taken)) if taken else indices

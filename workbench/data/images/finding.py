@@ -105,7 +105,9 @@ def _check_size(size: int, given: str) -> None:
 def _is_upload(folder: Path) -> bool:
     """Whether it lies among the imported sets, or where the page's server receives files."""
     received = os.environ.get("GRADIO_TEMP_DIR") or Path(tempfile.gettempdir(), "gradio")
-    return any(folder.resolve().is_relative_to(Path(one).resolve()) for one in (paths.home() / "datasets", received))
+    return any(
+        folder.resolve().is_relative_to(Path(uploads).resolve()) for uploads in (paths.home() / "datasets", received)
+    )
 
 
 def _store() -> Path:

@@ -26,7 +26,7 @@ def written(content: dict[str, Any], keep: Callable[[str], str] = str) -> dict[s
     def bare(message: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(message.get("content"), list):
             return message
-        return message | {"content": [{"type": "image"} if "image" in one else one for one in message["content"]]}
+        return message | {"content": [{"type": "image"} if "image" in part else part for part in message["content"]]}
 
     found = sources(messages_of(content))
     if not found:

@@ -39,12 +39,12 @@ class Processor(ABC):
         paths = {name: Path(folder, f"{name}.json") for name in names}
         files = {name: storage.read_json_object(path) for name, path in paths.items() if path.is_file()}
         # transformers 5 writes the image settings inside the processor's.
-        own = files.pop("preprocessor_config", {}) | files.get("processor_config", {}).pop("image_processor", {})
-        config = files.pop("config", None) or own.get("model_config", {})
+        settings = files.pop("preprocessor_config", {}) | files.get("processor_config", {}).pop("image_processor", {})
+        config = files.pop("config", None) or settings.get("model_config", {})
         if not takes_images(config):
             return None
-        processor = dataclasses.replace(Processor.of(config), files=files | {"preprocessor_config": own})
-        return processor.sized(size or own.get(_SIZE_KEY))
+        processor = dataclasses.replace(Processor.of(config), files=files | {"preprocessor_config": settings})
+        return processor.sized(size or settings.get(_SIZE_KEY))
 
     @staticmethod
     def of(config: dict[str, Any]) -> "Processor":
@@ -58,8 +58,8 @@ class Processor(ABC):
 
     def save(self, folder: Path) -> None:
         """As transformers' `AutoProcessor` reads it, beside the tokenizer and the chat template."""
-        own = {_SIZE_KEY: self.size, "model_config": self.model_config}
-        files = self.files | {"preprocessor_config": self._settings | self._saved_settings() | own}
+        settings = {_SIZE_KEY: self.size, "model_config": self.model_config}
+        files = self.files | {"preprocessor_config": self._settings | self._saved_settings() | settings}
         for name, content in files.items():
             storage.write_text(folder / f"{name}.json", json.dumps(content, indent=2) + "\n")
 

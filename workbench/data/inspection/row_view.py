@@ -41,7 +41,7 @@ def show(config: DataConfig, row: int = 0, on_progress: OnProgress = ignore) -> 
         for sequence in example
     ]
     problems = [vars(problem) for problem in tokenized.problems]
-    used = dict.fromkeys(one for example in tokenized.examples for sequence in example for one in sequence.images)
+    used = dict.fromkeys(image for example in tokenized.examples for sequence in example for image in sequence.images)
     return {
         "row": row,
         "where": found.where,

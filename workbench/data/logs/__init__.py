@@ -1,18 +1,13 @@
-"""Coding agents' logs. A format is a class that follows `log.Format`, listed here."""
+"""Coding agents' logs. Each file in `formats/` reads one agent's, and `to_rows` turns what it finds into rows."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from workbench.data.logs.claude_code import ClaudeCode
-from workbench.data.logs.codex import Codex
-from workbench.data.logs.log import Format, Log
-from workbench.data.logs.openhands import OpenHands, OpenHandsResult
-from workbench.data.logs.pi import Pi
-from workbench.data.logs.trajectories import Atif, SweAgent
-from workbench.data.records import BadRow, Record
+from workbench.data.logs.log import FORMATS, Format, Log
+from workbench.data.records import BadRow, Record, import_all
 from workbench.data.rows import Problem
 
-FORMATS: tuple[type[Format], ...] = (ClaudeCode, Codex, Pi, OpenHands, OpenHandsResult, Atif, SweAgent)
+import_all(f"{__name__}.formats")
 
 
 @dataclass(frozen=True)
@@ -22,7 +17,7 @@ class Found:
 
 
 def format_of(first_records: Iterable[Record | Problem]) -> type[Format] | None:
-    events = (one.value for one in first_records if isinstance(one, Record) and isinstance(one.value, dict))
+    events = (record.value for record in first_records if isinstance(record, Record) and isinstance(record.value, dict))
     return next((form for event in events for form in FORMATS if form.recognizes(event)), None)
 
 

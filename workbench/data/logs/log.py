@@ -1,5 +1,6 @@
 """What every agent's log is read into."""
 
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -56,18 +57,37 @@ class Log:
         self.contexts[-1] += turns
 
 
-class Format(Protocol):
-    """Reads one log. `add` may raise on a malformed event, which is then reported and passed over."""
+FORMATS: list[type["Format"]] = []
+
+
+class Format(ABC):
+    """Reads one agent's logs. A subclass registers itself."""
 
     agent: str
-    one_record: bool  # a record is a whole log, not one of its events
+    one_record = False  # a record is a whole log, not one of its events
+
+    def __init_subclass__(cls) -> None:
+        FORMATS.append(cls)
 
     @staticmethod
-    def recognizes(event: Event) -> bool: ...
+    @abstractmethod
+    def recognizes(event: Event) -> bool:
+        """Whether one of a file's first records has what only this format has."""
 
-    def add(self, event: Event) -> None: ...
+    @abstractmethod
+    def add(self, event: Event) -> None:
+        """Take the next record. This may raise on a malformed one, which is then reported and passed over."""
 
-    def logs(self) -> list[Log]: ...
+    @abstractmethod
+    def logs(self) -> list[Log]:
+        """The conversations that the records make."""
+
+
+def nested(value: Any, *keys: str) -> str:
+    """The text under a path of keys, or "" if one is missing."""
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return as_text(value)
 
 
 def messages_of(role: str, content: Any) -> list[Message]:

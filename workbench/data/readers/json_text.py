@@ -153,7 +153,7 @@ def _decode(text: str, position: int) -> tuple[Any, int]:
 
 
 def _ran_out(error: json.JSONDecodeError) -> bool:
-    """Whether more text could mend the error. The slack is for a half-read word or escape."""
+    """Whether more text could resolve the error. The slack is for a half-read word or escape."""
     return error.msg.startswith("Unterminated string") or error.pos >= len(error.doc) - 12
 
 

@@ -27,7 +27,7 @@ _BLANK = re.compile(r"[\s\x1a]*|```\w*")  # a table copied from a chat has fence
 
 
 def read_delimited(text: IO[str], sample: str, name: str, is_header: IsHeader) -> Iterator[Record | Problem]:
-    delimiter = _header_delimiter(sample, is_header) or max(_DELIMITERS, key=lambda one: _regularity(sample, one))
+    delimiter = _header_delimiter(sample, is_header) or max(_DELIMITERS, key=lambda mark: _regularity(sample, mark))
     return _with_header(_split(text, delimiter, name), is_header)
 
 
@@ -73,7 +73,7 @@ def read_workbook(stream: IO[bytes], name: str, sheet: str | None, is_header: Is
         for number, values in enumerate(book[title].iter_rows(values_only=True), 1):
             yield f"{name}, sheet {title}, row {number}", [_cell(value) for value in values]
 
-    titles = [one.title for one in book.worksheets]
+    titles = [page.title for page in book.worksheets]
     if sheet is not None and sheet not in titles:
         raise InputError(name, f"has no sheet {sheet!r}", f"Give --subset with one of: {', '.join(titles)}.")
     starts = {title: _start(lines(title)) for title in titles}

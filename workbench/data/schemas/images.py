@@ -40,7 +40,7 @@ def set_apart(value: dict[str, Any], chosen: columns.Chosen) -> tuple[dict[str, 
         column = names[0] if named or mapping != chosen else None
     if column is None:
         return value, mapping, None
-    rest, cell = {name: one for name, one in value.items() if name != column}, value[column] or []
+    rest, cell = {name: cell for name, cell in value.items() if name != column}, value[column] or []
     if cell and (caption := columns.caption_column(tuple(rest), mapping)):
         rest |= {"prompt": PLACEHOLDER * len(tools.as_list(cell))}
         mapping = (("response", caption),)
@@ -60,7 +60,7 @@ def attach(content: dict[str, Any], cell: Any, locate: Callable[[str], str]) -> 
     if cell and "text" in content:
         raise BadRow("images don't match", "a plain text can't have images", "Give a question and an answer.")
     if cell is not None:
-        _fill_places(messages, [one for one in tools.as_list(cell) if one not in (None, "")])
+        _fill_places(messages, [image for image in tools.as_list(cell) if image not in (None, "")])
     for part in image_parts(messages):
         if not (given := part.pop("wanted", None) or part.get("image")):
             raise _mismatch(len(image_parts(messages)), 0)
@@ -73,7 +73,7 @@ def _fill_places(messages: list[dict[str, Any]], given: list[Any]) -> None:
         for message in asking:
             if PLACEHOLDER in message["content"]:
                 pieces = filter(None, re.split(f"({PLACEHOLDER})", message["content"]))
-                message["content"] = [{"type": "image"} if one == PLACEHOLDER else _text(one) for one in pieces]
+                message["content"] = [{"type": "image"} if piece == PLACEHOLDER else _text(piece) for piece in pieces]
     if given and asking and not image_parts(asking):
         text = asking[0]["content"]
         asking[0]["content"] = [*({"type": "image"} for _ in given), *([_text(text)] if text else [])]
@@ -82,9 +82,9 @@ def _fill_places(messages: list[dict[str, Any]], given: list[Any]) -> None:
         places = [part for part in places if len(part) == 1]
     if len(places) != len(given):
         raise _mismatch(len(places), len(given))
-    for part, one in zip(places, given, strict=True):
-        if not (found := reference(one)):
-            raise BadRow("bad image", f"{excerpt(one)} is not an image", "Give a path, a data URL or its bytes.")
+    for part, image in zip(places, given, strict=True):
+        if not (found := reference(image)):
+            raise BadRow("bad image", f"{excerpt(image)} is not an image", "Give a path, a data URL or its bytes.")
         part.pop("wanted", None)
         part |= part_for(found)
 

@@ -92,7 +92,7 @@ def fingerprint(source: str, options: SourceConfig) -> str:
 def column_names(source: str, options: SourceConfig) -> list[str]:
     """The columns of the first records, for a mapping."""
     file = _files(_list(source, options), source, options, "train")[0]
-    first = (one.value for one in itertools.islice(_records(file, options), 100) if isinstance(one, Record))
+    first = (record.value for record in itertools.islice(_records(file, options), 100) if isinstance(record, Record))
     return list(dict.fromkeys(name for value in first if isinstance(value, dict) for name in value))
 
 
@@ -118,7 +118,7 @@ def _list(source: str, options: SourceConfig) -> Listing:
         return list_local(known.path, source)
     if re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", source) and suffix_of(source) not in FILE_SUFFIXES:
         return list_hub(source, options.subset)
-    close = difflib.get_close_matches(source, [one.name for one in library.all_sets()], n=1)
+    close = difflib.get_close_matches(source, [dataset.name for dataset in library.all_sets()], n=1)
     fix = f"Did you mean {close[0]}?" if close else "Check the path. A Hub dataset is given as OWNER/NAME."
     raise InputError(source if len(source) < 500 else excerpt(source), "no such file, folder or dataset", fix)
 

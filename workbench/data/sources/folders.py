@@ -49,8 +49,8 @@ def list_local(path: Path, name: str) -> Listing:
 def _list_folder(folder: Path, name: str) -> Listing:
     found: _Files = {}
     for path in _walk(folder):
-        own = f"{name.rstrip('/')}/{path.as_posix()}"
-        found[path] = functools.partial(DataFile.local, folder / path, own, folder)
+        shown_name = f"{name.rstrip('/')}/{path.as_posix()}"
+        found[path] = functools.partial(DataFile.local, folder / path, shown_name, folder)
     if not any(map(_is_data, found)):  # beside data files, an archive is likely a copy of them
         for path in [path for path in found if path.suffix.lower() == ".zip"]:
             found |= _members(folder / path, found.pop(path)().name, path)
@@ -63,9 +63,13 @@ def _members(path: Path, name: str, under: Path) -> _Files:
         archive = zipfile.ZipFile(path)
     except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
         raise InputError(name, f"can't be read ({error})", "Check that it is whole, or pack it again.") from None
-    members = [one for one in archive.infolist() if not one.is_dir() and all(map(_is_shown, Path(one.filename).parts))]
+    members = [
+        member
+        for member in archive.infolist()
+        if not member.is_dir() and all(map(_is_shown, Path(member.filename).parts))
+    ]
     status = path.stat()
-    check_unpacked_size(name, sum(one.file_size for one in members), status.st_size)
+    check_unpacked_size(name, sum(member.file_size for member in members), status.st_size)
 
     def file(member: zipfile.ZipInfo) -> DataFile:
         beside = in_collection(Path(member.filename).parent.as_posix(), archive.open)
@@ -115,7 +119,7 @@ def _walk(folder: Path) -> list[Path]:
     found = []
     for parent, folders, names in os.walk(folder, onerror=refuse):
         folders[:] = filter(_is_shown, folders)
-        paths = (Path(parent, one) for one in filter(_is_shown, names))
+        paths = (Path(parent, name) for name in filter(_is_shown, names))
         found += [path.relative_to(folder) for path in paths if path.is_file()]
     return sorted(found)
 

@@ -115,7 +115,9 @@ class Windows:
 
     def _encode(self, messages: list[Message], tools: Tools) -> tuple[list[TokenSequence], set[str]]:
         texts, changes = self.renderer.lay_out(messages, tools)
-        return [self.renderer.images.fill(one, messages) for one in self.renderer.encoder.encode(texts)], changes
+        return [
+            self.renderer.images.fill(sequence, messages) for sequence in self.renderer.encoder.encode(texts)
+        ], changes
 
     def _window(self, first: int, last: int, squeeze: _Squeeze) -> tuple[dict[int, Message], Tools]:
         """The messages for turns `first` to `last`, by their place in the conversation."""
@@ -124,7 +126,7 @@ class Windows:
         request = self._requests[start] if self.messages[held[0]]["role"] != "user" else None
         window: dict[int, Message] = {}
         for index in sorted(
-            {*(one for one in self._opening if one < held[0]), *held, *([] if request is None else [request])}
+            {*(place for place in self._opening if place < held[0]), *held, *([] if request is None else [request])}
         ):
             message = self.messages[index]
             if message["role"] != "assistant":
@@ -136,7 +138,9 @@ class Windows:
             window[index] = message
         tools = self.tools
         if tools and not squeeze.all_tools:
-            called = {call["function"]["name"] for one in window.values() for call in one.get("tool_calls") or []}
+            called = {
+                call["function"]["name"] for message in window.values() for call in message.get("tool_calls") or []
+            }
             tools = [tool for tool in tools if tool.get("function", tool).get("name") in called]
         return window, tools
 

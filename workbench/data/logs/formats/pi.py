@@ -6,6 +6,7 @@ from workbench.data.logs.log import (
     ABANDONED,
     LINE_BEFORE,
     Event,
+    Format,
     Log,
     Turn,
     branch,
@@ -33,9 +34,8 @@ class _Entry:
     first_kept: str | None = None  # set on a compaction
 
 
-class Pi:
+class Pi(Format):
     agent = "pi"
-    one_record = False
 
     def __init__(self) -> None:
         self.log = Log()

@@ -1,52 +1,11 @@
-"""Logs that are one JSON object: SWE-agent's `.traj`, and the Agent Trajectory Interchange Format."""
+"""The Agent Trajectory Interchange Format: one JSON object with `steps`."""
 
-from typing import Any
-
-from workbench.data.logs.log import Event, Log, Turn, logged_call, result, said
+from workbench.data.logs.log import Event, Format, Log, Turn, logged_call, nested, result, said
 from workbench.data.schemas import tools
 from workbench.data.schemas.messages import as_text
 
 
-class SweAgent:
-    agent = "SWE-agent"
-    one_record = True
-
-    def __init__(self) -> None:
-        self.by_agent: dict[str, Log] = {}
-
-    @staticmethod
-    def recognizes(event: Event) -> bool:
-        return isinstance(event.get("history"), list) and not event.keys().isdisjoint(
-            ("trajectory", "environment", "info")
-        )
-
-    def add(self, event: Event) -> None:
-        config = tools.decoded(event.get("replay_config"))
-        model = _nested(config, "agent", "model", "name")
-        project = _nested(config, "problem_statement", "id") or as_text(event.get("environment"))
-        for entry in event["history"]:
-            fresh = Log(project=project, subagent=bool(self.by_agent))
-            log = self.by_agent.setdefault(as_text(entry.get("agent") or next(iter(self.by_agent), "main")), fresh)
-            if entry["role"] == "tool":
-                log.add(result((entry.get("tool_call_ids") or [entry.get("tool_call_id")])[0], entry["content"]))
-                continue
-            turn = said(entry["role"] if entry["role"] in ("system", "assistant") else "user", entry.get("content"))
-            if turn.role == "assistant":
-                calls = [
-                    logged_call(call["function"]["name"], call["function"].get("arguments"), call.get("id"))
-                    for call in entry.get("tool_calls") or ()
-                ]
-                thoughts = [as_text(block.get("thinking")) for block in entry.get("thinking_blocks") or ()]
-                reasoning = as_text(entry.get("reasoning_content")) or "\n\n".join(thoughts)
-                turn.extend({"tool_calls": calls, "reasoning_content": reasoning})
-                turn.model, turn.context_only = model, bool(entry.get("is_demo"))
-            log.add(turn)
-
-    def logs(self) -> list[Log]:
-        return list(self.by_agent.values())
-
-
-class Atif:
+class Atif(Format):
     agent = "ATIF"
     one_record = True
 
@@ -60,7 +19,7 @@ class Atif:
     def add(self, event: Event) -> None:
         agent = event.get("agent") or {}
         log = Log(session=as_text(event.get("session_id")), tools=tools.definitions(agent.get("tool_definitions")))
-        log.project = _nested(agent, "extra", "cwd")
+        log.project = nested(agent, "extra", "cwd")
         if self.found:
             log.subagent, log.session = True, self.found[0].session
         self.found.append(log)
@@ -79,7 +38,7 @@ class Atif:
 
 def _add_step(log: Log, step: Event, model: str) -> None:
     results = (step.get("observation") or {}).get("results") or ()
-    if _nested(step, "extra", "context_management", "boundary") == "replace":
+    if nested(step, "extra", "context_management", "boundary") == "replace":
         instructions = [turn for turn in log.contexts[0][:1] if turn.role == "system"]
         summaries = [one["content"] for one in results if one.get("content")] or [step.get("message")]
         log.contexts.append([*instructions, *(said("user", summary) for summary in summaries)])
@@ -98,9 +57,3 @@ def _add_step(log: Log, step: Event, model: str) -> None:
 def _observed(step: Turn, observed: Event) -> Turn:
     call_id = observed.get("source_call_id") or (step.calls[0].get("id") if len(step.calls) == 1 else None)
     return result(call_id, observed.get("content")) if call_id else said("user", observed.get("content"))
-
-
-def _nested(value: Any, *keys: str) -> str:
-    for key in keys:
-        value = value.get(key) if isinstance(value, dict) else None
-    return as_text(value)

@@ -3,7 +3,18 @@
 import itertools
 from dataclasses import dataclass, field
 
-from workbench.data.logs.log import ABANDONED, LINE_BEFORE, Event, Log, Turn, branch, messages_of, said, unknown_entry
+from workbench.data.logs.log import (
+    ABANDONED,
+    LINE_BEFORE,
+    Event,
+    Format,
+    Log,
+    Turn,
+    branch,
+    messages_of,
+    said,
+    unknown_entry,
+)
 from workbench.data.schemas.messages import as_text
 
 _BOOKKEEPING = ("summary", "file-history-snapshot", "queue-operation")
@@ -26,9 +37,8 @@ class _Line:
     kept_first: bool = False  # before its summary
 
 
-class ClaudeCode:
+class ClaudeCode(Format):
     agent = "Claude Code"
-    one_record = False
 
     def __init__(self) -> None:
         self.lines: dict[str, _Line] = {}

@@ -2,7 +2,7 @@
 
 import re
 
-from workbench.data.logs.log import Event, Log, Turn, logged_call, result, said, text_of
+from workbench.data.logs.log import Event, Format, Log, Turn, logged_call, result, said, text_of
 from workbench.data.schemas import tools
 from workbench.data.schemas.messages import Message, as_text
 
@@ -19,9 +19,8 @@ _FAILED = re.compile(
 )
 
 
-class Codex:
+class Codex(Format):
     agent = "Codex"
-    one_record = False
 
     def __init__(self) -> None:
         self.log = Log()

@@ -1,15 +1,14 @@
 """OpenHands: actions and observations, among changes of state."""
 
-from workbench.data.logs.log import Event, Log, Turn, logged_call, result, said, text_of
+from workbench.data.logs.log import Event, Format, Log, Turn, logged_call, result, said, text_of
 from workbench.data.schemas import tools
 from workbench.data.schemas.messages import as_text
 
 _UNSEEN = ("null", "agent_state_changed", "change_agent_state", "recall", "condensation_request")
 
 
-class OpenHands:
+class OpenHands(Format):
     agent = "OpenHands"
-    one_record = False
 
     def __init__(self) -> None:
         self.log = Log()

@@ -1,0 +1,1 @@
+"""One file for each agent. Every file here is imported, and its subclass of `log.Format` registers itself."""
