@@ -34,6 +34,14 @@ SMALL = {
 }
 ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0}}
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+LINEAR = {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+LINEAR |= {"linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+MULTIPLIERS = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 2.0,
+}
 FAMILIES = {
     "llama": ("llama", ROPE),
     "mistral": ("mistral", ROPE | {"sliding_window": 12}),
@@ -56,15 +64,41 @@ FAMILIES = {
         | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4}
         | {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16},
     ),
-    "qwen3_5": (
-        "qwen3_5_text",
-        {"head_dim": 32, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
-        | {"linear_num_value_heads": 4, "linear_key_head_dim": 32, "linear_value_head_dim": 32},
+    "qwen3_5": ("qwen3_5_text", LINEAR),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        LINEAR | EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 64},
     ),
-    # Off the fast path.
+    "granite": ("granite", ROPE | MULTIPLIERS),
+    "granite4": (
+        "granitemoehybrid",
+        ROPE
+        | MULTIPLIERS
+        | {"layer_types": ["full_attention"] * 2, "position_embedding_type": "rope", "tie_word_embeddings": True}
+        | {"num_local_experts": 0, "num_experts_per_tok": 0, "shared_intermediate_size": 128},
+    ),
+    "smollm3": ("smollm3", ROPE | {"no_rope_layer_interval": 2}),
+    "ministral3": (
+        "ministral3",
+        {
+            "head_dim": 16,
+            "rope_parameters": {"rope_type": "yarn", "rope_theta": 500.0, "factor": 512.0, "mscale": 1.0}
+            | {"mscale_all_dim": 1.0, "original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3},
+        },
+    ),
+    "lfm2": ("lfm2", ROPE | {"layer_types": ["conv", "full_attention"], "block_multiple_of": 64}),
+    "gemma4": (
+        "gemma4_text",
+        {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2, "num_kv_shared_layers": 2}
+        | {"head_dim": 16, "global_head_dim": 32, "sliding_window": 12, "use_double_wide_mlp": True}
+        | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY, "final_logit_softcapping": 2.0},
+    ),
+    # Without a family's file: the first two take the general fast path.
     "gpt2": ("gpt2", {"n_positions": 1024, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}),
     "starcoder2": ("starcoder2", {"hidden_act": "gelu"}),
+    "mamba": ("mamba", {"state_size": 8}),
 }
+TUNED = list(FAMILIES)[:-3]
 
 
 # Models that see. Their special tokens take the place of the first ordinary ones.

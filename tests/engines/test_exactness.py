@@ -5,17 +5,16 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.engines.reference import assert_matches_library, assert_same, engine_pass, sample_examples, trained_engine
-from tests.tiny import make_model
+from tests.tiny import TUNED, make_model
 from workbench.config.engine import EngineConfig
 from workbench.data.examples import Example, TokenSequence
 from workbench.data.packing import make_pack
 from workbench.engines import load_engine
-from workbench.models.architecture import FAST_FAMILIES
 
 SMALL_PIECES = {"block_size": 16, "chunk_size": 24, "loss_chunk": 7}
 
 
-@pytest.mark.parametrize("family", FAST_FAMILIES)
+@pytest.mark.parametrize("family", TUNED)
 @pytest.mark.parametrize("settings", [{}, {"recompute": "all"} | SMALL_PIECES], ids=["fastest", "leanest"])
 def test_families(engine_name, family_model, family, settings, tmp_path):
     assert_matches_library(trained_engine(family_model(family), engine_name, **settings), tmp_path)
@@ -36,9 +35,16 @@ def test_sequences_of_one_length(engine_name, family_model, family, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["gpt2", "starcoder2"])
+@pytest.mark.parametrize("settings", [{}, {"recompute": "all"} | SMALL_PIECES, {"method": "full"}], ids=str)
+def test_other_families_train_packed_through_the_librarys_layers(engine_name, family_model, family, settings, tmp_path):
+    engine = trained_engine(family_model(family), engine_name, **settings)
+    assert (engine.architecture.path, engine.config.packing) == ("general", "tree")
+    assert_matches_library(engine, tmp_path)
+
+
 @pytest.mark.parametrize("recompute", ["none", "all"])
-def test_other_families_train_unpacked_and_say_so(engine_name, family_model, family, recompute, tmp_path, caplog):
-    engine = trained_engine(family_model(family), engine_name, recompute=recompute)
+def test_other_recurrences_train_unpacked_and_say_so(engine_name, family_model, recompute, tmp_path, caplog):
+    engine = trained_engine(family_model("mamba"), engine_name, recompute=recompute, targets=("in_proj", "x_proj"))
     assert engine.config.packing == "off"
     assert "one example at a time" in caplog.text
     assert_matches_library(engine, tmp_path)

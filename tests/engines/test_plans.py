@@ -6,10 +6,11 @@ import pytest
 from safetensors.numpy import load_file
 
 from tests.engines.reference import trained_engine
+from tests.tiny import TUNED
 from workbench.config.engine import EngineConfig
 from workbench.engines.planning import estimate
 from workbench.machine import GIB
-from workbench.models.architecture import FAST_FAMILIES, Architecture
+from workbench.models.architecture import Architecture
 
 
 @pytest.fixture
@@ -20,7 +21,7 @@ def three_billion(tmp_path):
     return EngineConfig(model=tmp_path, engine="torch", dtype="bfloat16")
 
 
-@pytest.mark.parametrize("family", FAST_FAMILIES)
+@pytest.mark.parametrize("family", TUNED)
 def test_parameters_are_counted_from_the_config(family_model, family):
     config = EngineConfig(model=family_model(family), engine="torch", rank=4)
     adapter = trained_engine(config.model, "torch").gradients()

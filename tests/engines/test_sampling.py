@@ -3,8 +3,8 @@ import pytest
 import torch
 
 from tests.engines.reference import library_model, trained_engine
+from tests.tiny import TUNED
 from workbench.engines.protocol import Sampling
-from workbench.models.architecture import FAST_FAMILIES
 
 PROMPTS = [list(range(*span)) for span in [(10, 40), (100, 105), (10, 40), (50, 67), (200, 209)]]
 
@@ -28,7 +28,7 @@ def greedy(model, prompt, count=8):
     return tokens[len(prompt) :]
 
 
-@pytest.mark.parametrize("family", [*FAST_FAMILIES, "gpt2"])
+@pytest.mark.parametrize("family", [*TUNED, "gpt2"])
 def test_a_batch_equals_the_library_while_rows_leave(engine_name, family_model, family, tmp_path):
     engine = trained_engine(family_model(family), engine_name)
     model = library_model(engine, tmp_path)

@@ -23,8 +23,7 @@ from workbench.storage import read_json_object, read_versioned, write_versioned
 PREFIX = "base_model.model."
 A, B, MAGNITUDE = ".lora_A.weight", ".lora_B.weight", ".lora_magnitude_vector"
 SETTINGS_FILE, SETTINGS_VERSION = "tuning.json", 1
-ROUTERS = ("gate", "router", "shared_expert_gate")
-_NOT_ALIKE = ("kv_b_proj", *ROUTERS)  # mlx-lm doesn't hold the first as a linear layer
+_ROUTERS = {"gate", "router", "shared_expert_gate"}
 
 
 @dataclass(frozen=True)
@@ -84,6 +83,16 @@ def layer_index(name: str) -> int | None:
     return int(found[1]) if found else None
 
 
+def is_router(name: str) -> bool:
+    """Whether this linear layer weighs a mixture's experts."""
+    return not _ROUTERS.isdisjoint(name.split("."))
+
+
+def _is_adapted_by_default(name: str) -> bool:
+    """Not those that only one of the libraries holds as a linear layer."""
+    return not (is_router(name) or name.endswith("kv_b_proj"))
+
+
 def choose_layers(linear_layers: Shapes, config: EngineConfig) -> Shapes:
     """The linear layers that the run adapts. `targets` and `layers` choose among the language model's."""
     seeing = {name: shape for name, shape in linear_layers.items() if part_of(name) != "language"}
@@ -100,7 +109,7 @@ def choose_layers(linear_layers: Shapes, config: EngineConfig) -> Shapes:
         name: linear_layers[name]
         for name, index in indices.items()
         if index >= count - (config.layers or count)
-        and (kinds[name] in wanted if wanted else kinds[name] not in _NOT_ALIKE)
+        and (kinds[name] in wanted if wanted else _is_adapted_by_default(name))
     }
     if not chosen:
         raise InputError("--targets", "no linear layer is left to adapt", "Choose more --targets or --layers.")

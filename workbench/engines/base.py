@@ -40,6 +40,7 @@ from workbench.errors import InputError, OutOfMemory
 from workbench.machine import process_peak_memory
 from workbench.models.architecture import Architecture, Shapes
 from workbench.models.rope import long_rope_threshold
+from workbench.models.stored import stored_tensors
 from workbench.models.vision import VisionShape
 
 log = logging.getLogger(__name__)
@@ -61,7 +62,7 @@ class BaseEngine(ABC):
         """A subclass goes on to load the frozen model from `folder` (or random weights, `from_scratch`), built as
         `model_config` says. That is the folder's config with the run's RoPE scaling."""
         self.config, self.folder, self.model_config = config, folder, model_config
-        self.architecture = Architecture.from_config(model_config)
+        self.architecture = Architecture.from_config(model_config, stored_tensors(str(folder)))
         self.steps = 0  # updates so far, that which `_update` is making included
         self.start: Adapter | None = None  # the reference's adapter; None is the base model
         self.load_reference: Callable[[], Engine] | None = None  # where no adapter can be switched off instead
@@ -307,7 +308,7 @@ class BaseEngine(ABC):
 
     def _reason_against_fast_path(self, backward: bool) -> str | None:
         if not self.architecture.has_fast_path:
-            return f"the fast path doesn't know the family {self.architecture.family!r}"
+            return f"models of the type {self.architecture.family.model_type!r} have layers that can't be packed here"
         pack = check.tiny_tree(self.architecture.vocabulary)
         try:
             plain = self.run_for_check(pack, False, backward)

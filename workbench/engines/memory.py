@@ -197,7 +197,7 @@ class Plan:
             for name, shape in (layer.attention | layer.mlp).items()
         }
         # Other families' layers have names that only the loaded model knows.
-        config = self.config if self.architecture.has_fast_path else self.config.replace(targets=())
+        config = self.config if self.architecture.path == "tuned" else self.config.replace(targets=())
         chosen = choose_layers(shapes, config).values()
         magnitudes = sum(outputs for outputs, _ in chosen) if self.config.method == "dora" else 0
         return magnitudes + sum(self.config.rank * (outputs + inputs) for outputs, inputs in chosen)

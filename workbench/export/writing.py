@@ -9,7 +9,6 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from workbench.engines.mlx.model.translation import mlx_lm_config
 from workbench.errors import Failure, InputError
 from workbench.export.formats import adapters
 from workbench.export.formats.gguf.model import write_gguf
@@ -32,6 +31,7 @@ from workbench.export.verification.verify import verify
 from workbench.machine import this_machine
 from workbench.macos import is_empty, without_finder_files
 from workbench.models import DEFAULT_LENGTH, context_length, length_limit, model_config, text_config
+from workbench.models.families import family_of
 from workbench.progress import OnProgress, Progress, ignore
 from workbench.runs.queue.device_lock import device_is_held, holding_device
 from workbench.runs.store.folder import Run
@@ -104,7 +104,9 @@ def _base_config(tuned: Tuned, format: str) -> dict[str, Any]:
     # mlx-lm misreads what transformers 5 saves, but for Qwen3.5's own checkpoints, which also hold its interval.
     misread = "rope_parameters" in text_config(stored) and "full_attention_interval" not in text_config(stored)
     needed = (
-        mlx_lm_config(tuned.config) if format == "mlx" and (misread or tuned.settings.rope_scaling) else tuned.config
+        family_of(tuned.config).mlx_config()
+        if format == "mlx" and (misread or tuned.settings.rope_scaling)
+        else tuned.config
     )
     return {key: value for key, value in needed.items() if stored.get(key) != value}
 

@@ -1,5 +1,6 @@
 """Finding a model's files, and reading its config, without a framework."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -34,7 +35,7 @@ def model_folder(
         if (folder / "adapter_config.json").is_file():
             raise InputError(model, "is an adapter", "Give its base model, and the adapter as --start-from.")
         raise InputError(model, "has no config.json", "Give a model in transformers' or mlx-lm's format.")
-    if weights and not _has_weights(folder):
+    if weights and not weight_files(folder):
         raise InputError(
             model, "lacks safetensors weights, and pickled ones are never loaded", "Choose a model that has them."
         )
@@ -59,7 +60,13 @@ def hub_adapter(name: str) -> Path | None:
 
 def model_config(model: str) -> dict[str, Any]:
     """The content of the model's config.json."""
-    return read_json_object(model_folder(model, weights=False) / "config.json")
+    """The model's config.json, with infinities as floats: transformers 5 saves them as {"__float__": "Infinity"}."""
+
+    def untagged(section: dict[str, Any]) -> Any:
+        return float(section["__float__"]) if section.get("__float__") in ("Infinity", "-Infinity", "NaN") else section
+
+    config = read_json_object(model_folder(model, weights=False) / "config.json")
+    return json.loads(json.dumps(config), object_hook=untagged)
 
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
@@ -89,12 +96,18 @@ def length_limit(config: ModelConfig) -> int:
     return config.max_length
 
 
-def _has_weights(folder: Path) -> bool:
-    index = folder / "model.safetensors.index.json"
-    if index.is_file() and not (folder / "model.safetensors").is_file():
-        shards = map(str, read_json_object(index).get("weight_map", {}).values())
-        return all(shard.endswith(".safetensors") and (folder / shard).is_file() for shard in shards)
-    return any(folder.glob("model*.safetensors"))
+def weight_files(folder: Path) -> list[Path]:
+    """The safetensors files of the whole model, or none if one is missing."""
+    if (single := folder / "model.safetensors").is_file():
+        return [single]
+    index, found = folder / "model.safetensors.index.json", sorted(folder.glob("model*.safetensors"))
+    if index.is_file():
+        shards = sorted(set(map(str, read_json_object(index).get("weight_map", {}).values())))
+        if all(shard.endswith(".safetensors") and (folder / shard).is_file() for shard in shards):
+            return [folder / shard for shard in shards]
+    # Some converted repositories keep the original's index beside a whole set of shards of their own.
+    counts = {int(numbered[1]) for path in found if (numbered := re.search(r"-\d+-of-(\d+)\.", path.name))}
+    return found if counts == {len(found)} or not (counts or index.is_file()) else []
 
 
 def _refuse_detours(model: str, folder: Path) -> None:
@@ -120,4 +133,4 @@ def _cached(model: str, weights: bool, revision: str | None = None) -> Path | No
     if not (folder and (folder / "config.json").is_file()):
         return None
     has_tokenizer = any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
-    return folder if has_tokenizer and (not weights or _has_weights(folder)) else None
+    return folder if has_tokenizer and (not weights or weight_files(folder)) else None

@@ -6,7 +6,7 @@ from typing import Any
 from workbench.config.model import ModelConfig
 from workbench.errors import InputError
 from workbench.models import context_length, text_config
-from workbench.models.architecture import head_size
+from workbench.models.families import family_of
 
 
 def rope_factor(model_config: dict[str, Any], config: ModelConfig) -> float | None:
@@ -37,7 +37,9 @@ def scaled_config(model_config: dict[str, Any], config: ModelConfig) -> dict[str
         what = f"{config.model} already scales its positions ({rope['rope_type']})"
         raise InputError("--rope-scaling", what, f"Drop it, and stay within {own} tokens.")
     if config.rope_scaling == "ntk":  # a larger base, which needs no support from whatever loads the model
-        size = int(head_size(text) * rope.get("partial_rotary_factor", text.get("partial_rotary_factor", 1)))
+        size = int(
+            family_of(scaled).rotary_size * rope.get("partial_rotary_factor", text.get("partial_rotary_factor", 1))
+        )
         rope["rope_theta"] *= factor ** (size / (size - 2))
     else:
         rope |= {"rope_type": config.rope_scaling, "factor": factor}

@@ -1,9 +1,12 @@
 """All that the engine uses of mlx-lm's private names. Each has a public fallback, or fails with a clear message."""
 
 import importlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Any
 
+import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm import utils
 
@@ -32,3 +35,16 @@ def set_attention_factor(rope: nn.Module, factor: float) -> None:
         f"mlx-lm {version('mlx-lm')} has no place for this model's attention_factor in {type(rope).__name__}. "
         "Install the version in constraints.txt, or use --engine torch."
     )
+
+
+@contextmanager
+def attention_replaced_by(function: Callable[..., Any]) -> Iterator[None]:
+    """mlx-lm has no interface for attention, but its layers look MLX's kernel up each time they call it.
+
+    If a layer stops doing that, the check at load finds that it never calls `function`, and says so.
+    """
+    kernel, mx.fast.scaled_dot_product_attention = mx.fast.scaled_dot_product_attention, function
+    try:
+        yield
+    finally:
+        mx.fast.scaled_dot_product_attention = kernel

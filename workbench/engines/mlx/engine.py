@@ -29,7 +29,7 @@ from workbench.engines.mlx.images import EncodedImages, MlxFeatures
 from workbench.engines.mlx.model.loading import load_model
 from workbench.engines.mlx.model.lora import replace_linear_layers, unpacked
 from workbench.engines.mlx.model.methods import Adaptation, FullTuning, Method
-from workbench.engines.mlx.model.names import one_for_each_expert, to_transformers, transformers_name
+from workbench.engines.mlx.model.names import as_stored, to_transformers, transformers_name
 from workbench.engines.protocol import Arrays, Scores, Weights
 from workbench.errors import OutOfMemory
 from workbench.models.architecture import Shapes
@@ -50,19 +50,20 @@ class MlxEngine(BaseEngine):
         limit_memory(memory_limit(config))
         device.watch_memory(None)
         with self._guard():
-            self.model = load_model(config, folder, model_config)
+            self.model = load_model(config, folder, self.architecture)
         self._tape = Tape()
         self._linear = replace_linear_layers(self.model, self._tape)
         self._use(Method([], config))
 
     def linear_layers(self) -> Shapes:
         return {
-            transformers_name(name, self.architecture): unpacked(layer).shape for name, layer in self._linear.items()
+            transformers_name(name, self.architecture.family): unpacked(layer).shape
+            for name, layer in self._linear.items()
         }
 
     def base_weights(self) -> Iterator[tuple[str, np.ndarray]]:
         lazy = {f"{name}.weight": unpacked(one) for name, one in self.model.named_modules() if "scales" in one}
-        lazy = one_for_each_expert(to_transformers(lazy, self.architecture))
+        lazy = as_stored(to_transformers(lazy, self.architecture.family), self.architecture.family)
         for name in list(lazy):
             yield name, np.array(lazy.pop(name).astype(mx.float32))
 

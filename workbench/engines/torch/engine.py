@@ -48,7 +48,7 @@ class TorchEngine(BaseEngine):
         self.device, self.worker, self.workers = self._device.place.type, self._device.worker, self._device.workers
         self._dtype = getattr(torch, config.dtype)
         with guard_memory(), returning_freed_memory():
-            self.model = loading.load_model(config, folder, model_config, self._device.place)
+            self.model = loading.load_model(config, folder, self.architecture, self._device.place)
         self._linear_layers = loading.linear_layers(self.model, bool(self.architecture.vision))
         self._adapters: Adapters | None = None
         self._full = False
@@ -94,23 +94,18 @@ class TorchEngine(BaseEngine):
     def _replayable(self) -> bool:
         """Whether the layers launch the same kernels whatever the tokens."""
         layers = self._stack.layers
-        return (
-            self.device == "cuda" and self.config.compile and all(one.dense and one.kind != "linear" for one in layers)
-        )
+        return self.device == "cuda" and self.config.compile and all(layer.replayable for layer in layers)
 
     @functools.cached_property
     def _graphs(self) -> Graphs | None:
         fused = all(projection.fused for layer in self._stack.layers for projection in layer.projections)
-        latent = any("kv_b_proj" in layer.attention for layer in self.architecture.layers)
+        latent = self.architecture.family.latent_attention
         suits = self._flash and self._replayable and fused and not latent
         return Graphs(self._stack, self._device, self._cudnn) if suits else None
 
     @functools.cached_property
     def _cudnn(self) -> bool:
-        suits = all(
-            layer.kind == "full" and getattr(layer.attention, "head_dim", 0) in (64, 128)
-            for layer in self._stack.layers
-        )
+        suits = all(layer.kind == "full" and layer.head_size in (64, 128) for layer in self._stack.layers)
         return suits and self.config.compile and torch.cuda.get_device_capability()[0] == 9
 
     def _new_features(self, shape: VisionShape) -> Features:
@@ -180,8 +175,9 @@ class TorchEngine(BaseEngine):
     def _new_decoder(self, reference: bool) -> Decoder:
         weights = self._as_reference if reference else nullcontext
         images = functools.partial(self._see, reference=reference)
-        recurrent = any(layer.kind == "linear" for layer in self.architecture.layers)
-        if self.config.packing == "off" or recurrent or long_rope_threshold(self.model_config):
+        recurrent = any(layer.recurrent for layer in self.architecture.layers)
+        tuned = self.config.packing != "off" and self.architecture.path == "tuned"
+        if not tuned or recurrent or long_rope_threshold(self.model_config):
             return LibraryDecoder(self.model, self._example_cache, weights, images)
         return FastDecoder(self._stack, self._replayable, weights, images)
 

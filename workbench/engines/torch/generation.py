@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -17,7 +17,6 @@ from workbench.engines.generation import Decoder, Span, images_in_span
 from workbench.engines.prompt_cache import KeysAndValues, Prefix
 from workbench.engines.protocol import Sampling
 from workbench.engines.torch.fast.graphs import Recorder
-from workbench.engines.torch.fast.kernels import multiply
 from workbench.engines.torch.fast.layers import Layer
 from workbench.engines.torch.fast.stack import Stack
 from workbench.engines.torch.images import EncodedImages
@@ -168,7 +167,7 @@ class FastDecoder(TorchDecoder):
         return logits[: inputs.shape[1]]
 
     def _forward(self, inputs: Tensor, slots: slice, length: int) -> Tensor:
-        return multiply(self._hidden(inputs, slots, length), self._stack.head)
+        return self._stack.parts.logits(self._hidden(inputs, slots, length))
 
     def _hidden(self, inputs: Tensor, slots: slice, length: int, images: EncodedImages | None = None) -> Tensor:
         """Add tokens to the cache. `inputs` is (token, place in the cache or position; rows; tokens in each)."""
@@ -178,11 +177,13 @@ class FastDecoder(TorchDecoder):
         def cache(layer: Layer, keys: Tensor) -> Tensor:
             return self._layer_cache(layer, keys.shape[1], keys)[:, slots]
 
-        context = _CachedAttention(self._stack.rotations(positions.flatten(), images), places, length, cache)
+        context = _CachedAttention(
+            self._stack.layer_inputs(tokens.flatten(), positions.flatten(), images), places, length, cache
+        )
         # A prefill needs only keys and values, so the last layer finishes just one token.
         wanted = places.new_zeros(1) if tokens.shape[1] > 1 else None
         with sdpa_kernel(_KERNELS):
-            return self._stack.hidden(tokens.flatten(), context, wanted, tokens.numel(), images)
+            return self._stack.hidden(tokens.flatten(), positions.flatten(), context, wanted, tokens.numel(), images)
 
     def _layer_cache(self, layer: Layer, heads: int, like: Tensor) -> Tensor:
         if layer not in self._cache:
@@ -193,8 +194,8 @@ class FastDecoder(TorchDecoder):
 class _CachedAttention:
     """The layers' `Context` in generation: new tokens go to their `places` in the cache, and attend to those before."""
 
-    def __init__(self, rotation: Any, places: Tensor, length: int, cache: Callable[[Layer, Tensor], Tensor]) -> None:
-        self.rotation, self._places, self._length, self._cache = rotation, places, length, cache
+    def __init__(self, inputs: Any, places: Tensor, length: int, cache: Callable[[Layer, Tensor], Tensor]) -> None:
+        self.inputs, self._places, self._length, self._cache = inputs, places, length, cache
         self._rows = torch.arange(len(places), device=places.device)[:, None]
         self._biases: dict[tuple[int | None, int], Tensor] = {}
 
@@ -206,10 +207,10 @@ class _CachedAttention:
         grouped = queries.reshape(rows, count, heads, -1, size).transpose(1, 2).flatten(2, 3)
         bias = self._bias(layer.window, grouped.shape[2] // count, queries.dtype)
         visible = cache[..., : self._length, :]
-        out = functional.scaled_dot_product_attention(grouped, *visible, attn_mask=bias, scale=layer.attention.scaling)
+        out = functional.scaled_dot_product_attention(grouped, *visible, attn_mask=bias, scale=layer.scale)
         return out.unflatten(2, (count, -1)).transpose(1, 2).reshape(queries.shape)
 
-    def recur(self, module: nn.Module, x: Tensor) -> Tensor:
+    def recur(self, layer: Layer, x: Tensor) -> Tensor:
         raise NotImplementedError("recurrent layers generate through `LibraryDecoder`")
 
     def _bias(self, window: int | None, group: int, dtype: torch.dtype) -> Tensor:

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from workbench.engines.mlx.model.translation import mlx_lm_config
 from workbench.export.tuned import NUMBER_TYPES, Tuned, rounded
+from workbench.models.families import family_of
 from workbench.progress import Progress
 
 SHARD_BYTES = 1 << 30
@@ -62,6 +62,6 @@ def _shards(tuned: Tuned, precision: str) -> Iterator[dict[str, np.ndarray]]:
 
 def _write_config(tuned: Tuned, folder: Path, precision: str) -> None:
     dropped = ("quantization", "quantization_config", "torch_dtype", "_name_or_path")
-    config = {key: value for key, value in mlx_lm_config(tuned.config).items() if key not in dropped}
+    config = {key: value for key, value in family_of(tuned.config).mlx_config().items() if key not in dropped}
     config["dtype"] = np.dtype(NUMBER_TYPES[precision]).name
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")

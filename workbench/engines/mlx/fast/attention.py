@@ -103,7 +103,7 @@ def best_block_size(plan: Plan) -> int:
         return plan.block_size
     if device.KIND == "cpu":
         return min(plan.block_size, 64)
-    fused = plan.config.dtype != "float32" and plan.architecture.family not in ("gemma3", "deepseek_v3", "qwen3_5")
+    fused = plan.config.dtype != "float32" and all(layer.head_size <= 128 for layer in plan.architecture.layers)
     return plan.chunk_size if fused else plan.block_size
 
 

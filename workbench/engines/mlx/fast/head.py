@@ -3,14 +3,13 @@
 from collections.abc import Iterator
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
 
 from workbench.engines.mlx import device
 from workbench.engines.mlx.device import Pacer
 from workbench.engines.mlx.fast.kernels import token_logprobs
 from workbench.engines.mlx.fast.layout import bucket
-from workbench.engines.mlx.model.lora import multiply
+from workbench.engines.mlx.fast.parts import ModelParts
 from workbench.engines.mlx.model.parameters import differentiate
 from workbench.engines.mlx.optimizer import Optimizer
 from workbench.engines.protocol import Scores
@@ -19,8 +18,8 @@ from workbench.engines.protocol import Scores
 class Head:
     """For one pack: `hidden` has the last layer's output for each target."""
 
-    def __init__(self, model: nn.Module, hidden: mx.array, tokens: np.ndarray, chunk_size: int) -> None:
-        self._norm, self._matrix = model.model.norm, model.get("lm_head", model.model.embed_tokens)
+    def __init__(self, parts: ModelParts, hidden: mx.array, tokens: np.ndarray, chunk_size: int) -> None:
+        self._logits, self._parameters = parts.logits, parts.head_parameters
         self._hidden, self._tokens, self._chunk_size = hidden, mx.array(tokens.astype(np.int32)), chunk_size
 
     def score(self) -> Scores:
@@ -34,9 +33,7 @@ class Head:
 
     def backward(self, weights: np.ndarray, optimizer: Optimizer) -> tuple[mx.array, mx.array]:
         """The log-probabilities, and the gradient of `hidden`."""
-        trained = [
-            one for one in optimizer.parameters.values() if one.module is self._norm or one.module is self._matrix
-        ]
+        trained = [each for each in self._parameters if each.name in optimizer.parameters]
         pace, logprobs, gradients = Pacer(), [], []
         cotangents = mx.array(-np.asarray(weights, np.float32))
         for count, (hidden, tokens, cotangent) in self._chunks(self._hidden, self._tokens, cotangents):
@@ -50,9 +47,6 @@ class Head:
             gradients.append(of_hidden[:count])
             pace(logprobs[-1], gradients[-1], optimizer.add(trained, of_weights))
         return mx.concatenate(logprobs), mx.concatenate(gradients)
-
-    def _logits(self, hidden: mx.array) -> mx.array:
-        return multiply(self._matrix, self._norm(hidden), self._matrix.weight)
 
     def _chunks(self, *arrays: mx.array) -> Iterator[tuple[int, list[mx.array]]]:
         """On a GPU the last is padded, since buffers and plans are reused only for sizes that recur."""

@@ -1,136 +1,201 @@
-"""One of mlx-lm's decoder layers, taken apart: `project` token by token, mix the tokens, `finish` token by token.
+"""A decoder layer of mlx-lm's in three stages: `project` token by token, mix the tokens, `finish` token by token.
 
-What a family does differently is read from the modules that its layers have.
+These are the tuned layers, which the model's family describes. `parts.py` chooses among them and the library's own.
 """
 
-from typing import Any
+from collections.abc import Hashable
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from workbench.engines.mlx import device
-from workbench.engines.mlx.fast.attention import TreeAttention
 from workbench.engines.mlx.fast.kernels import sigmoid_on_cpu, swiglu_on_cpu
-from workbench.engines.mlx.fast.linear_attention import TreeDeltaRule
 from workbench.engines.mlx.fast.tape import Tape
+from workbench.engines.mlx.model.parameters import Parameter, parameters_in
+from workbench.models.architecture import Architecture, LayerKind
 
-Mixer = TreeAttention | TreeDeltaRule
-# The first outputs of `project` go to the mixer. Any more are gates, which go on to `finish`.
+# The first outputs of `project` are mixed: queries, keys and values, or a recurrence's inputs. Any more are gates,
+# which go on to `finish`.
 MIXER_INPUTS = 3
 
 
 class Layer:
-    def __init__(self, module: nn.Module, window: int | None, tape: Tape) -> None:
-        self._module, self._window, self._tape = module, window, tape
-        self._recurrent = "linear_attn" in module
-        self._attention = module.linear_attn if self._recurrent else module.self_attn
-        self.rope = self._attention.get("rope")
+    """All that the passes over a pack know of a layer."""
 
-    @staticmethod
-    def projects_with(name: str) -> bool:
-        """Whether this weight of a layer belongs to `project` rather than to `finish`."""
-        mixes = ".self_attn." in name or ".linear_attn." in name or ".input_layernorm." in name
-        return mixes and not any(part in name for part in (".o_proj.", ".out_proj.", ".linear_attn.norm."))
+    module: nn.Module
+    mixing_module: nn.Module  # of a recurrent layer, for its sizes
+    kind: LayerKind
+    window: int | None = None
+    scale = 1.0  # of attention's scores
+    project_parameters: list[Parameter]
+    finish_parameters: list[Parameter]
+    signature: Hashable  # with the parameters' shapes, all that a compiled trace depends on
 
-    def mixer(self, length: int) -> Mixer:
-        if self._recurrent:
-            return TreeDeltaRule(self._attention)
-        return TreeAttention(length, self._attention.scale, self._window)
+    @property
+    def recurrent(self) -> bool:
+        return self.kind in ("linear", "conv")
 
-    def project(self, x: mx.array, *turns: mx.array) -> list[mx.array]:
-        """`turns` are the cosines and sines of the tokens' positions."""
-        x = self._module.input_layernorm(x)
-        if self._recurrent:
-            return self._project_recurrent(x)
-        if "kv_a_proj_with_mqa" in self._attention:
-            return self._project_latent(x, turns)
-        attention = self._attention
-        heads = _first(attention, "n_heads", "num_attention_heads")
-        key_heads = _first(attention, "n_kv_heads", "num_key_value_heads")
-        if "qkv_proj" in attention:
-            joined = mx.unflatten(attention.qkv_proj(x), -1, (heads + 2 * key_heads, -1))
-            queries, keys, values = mx.split(joined, [heads, heads + key_heads], axis=1)
-        else:
-            queries = mx.unflatten(attention.q_proj(x), -1, (heads, -1))
-            keys, values = (mx.unflatten(attention[name](x), -1, (key_heads, -1)) for name in ("k_proj", "v_proj"))
-        gates = []
-        if queries.shape[-1] == 2 * keys.shape[-1]:
-            queries, *gates = mx.split(queries, 2, axis=-1)
-        if "q_norm" in attention:
-            queries, keys = attention.q_norm(queries), attention.k_norm(keys)
-        return [self._rotate(queries, turns), self._rotate(keys, turns), values, *gates]
+    def project(self, x: mx.array, *constants: mx.array) -> list[mx.array]:
+        """x is (tokens, width), and the constants are `ModelParts.constants`."""
+        raise NotImplementedError
 
     def finish(self, x: mx.array, mixed: mx.array, *gates: mx.array) -> list[mx.array]:
-        module, attention = self._module, self._attention
-        if self._recurrent:
-            attended = attention.out_proj(attention.norm(mixed, *gates).flatten(1))
-        else:
-            attended = attention.o_proj((mixed * mx.sigmoid(*gates) if gates else mixed).flatten(1))
-        if "pre_feedforward_layernorm" in module:  # Gemma has a norm after each half, as well as before
-            x = x + module.post_attention_layernorm(attended)
-            return [x + module.post_feedforward_layernorm(module.mlp(module.pre_feedforward_layernorm(x)))]
-        x = x + attended
-        return [x + self._swiglu_mlp(module.post_attention_layernorm(x))]
+        raise NotImplementedError
 
-    def _swiglu_mlp(self, x: mx.array) -> mx.array:
-        mlp = self._module.mlp
-        if device.KIND != "cpu" or "up_proj" not in mlp:
+
+class TunedLayer(Layer):
+    """The norms, the residuals and the MLP. A subclass projects for its kind of mixing."""
+
+    rope: nn.Module | None = None
+
+    def __init__(self, model: nn.Module, architecture: Architecture, index: int, tape: Tape) -> None:
+        shape, family = architecture.layers[index], architecture.family
+        self.module, self.kind, self.window = model.layers[index], shape.kind, shape.window
+        self._family, self._names, self._shape, self._tape = family, family.modules, shape, tape
+        self.mixing_module = self.module[self._names.recurrent if self.recurrent else self._names.attention]
+        self._out = "out_proj" if self.recurrent else self._names.attention_out
+        self.signature = shape.kind, family.has_rotary(index)
+
+        after_mixing = (self._out, "norm")
+        projecting = [self.mixing_module, self.module[self._names.norm_before_attention]]
+        finishing = [self.mixing_module[name] for name in after_mixing if name in self.mixing_module]
+        names = {parameter.name for parameter in parameters_in(model, projecting)}
+        names -= {parameter.name for parameter in parameters_in(model, finishing)}
+        every = parameters_in(model, [self.module])
+        self.project_parameters = [parameter for parameter in every if parameter.name in names]
+        self.finish_parameters = [parameter for parameter in every if parameter.name not in names]
+
+    def project(self, x: mx.array, *constants: mx.array) -> list[mx.array]:
+        return self._project(self._norm(self._names.norm_before_attention, x), *constants)
+
+    def finish(self, x: mx.array, mixed: mx.array, *gates: mx.array) -> list[mx.array]:
+        x = self._add_mixed(x, self._gated(mixed, *gates))
+        out = self._run_mlp(self._norm(self._names.norm_before_mlp, x))
+        return [x + times(self._norm(self._names.norm_after_mlp, out), self._family.residual_multiplier)]
+
+    def _project(self, x: mx.array, *constants: mx.array) -> list[mx.array]:
+        raise NotImplementedError
+
+    def _gated(self, mixed: mx.array, *gates: mx.array) -> mx.array:
+        return mixed * mx.sigmoid(*gates) if gates else mixed
+
+    def _add_mixed(self, x: mx.array, mixed: mx.array) -> mx.array:
+        out = self._norm(self._names.norm_after_attention, self.mixing_module[self._out](mixed.flatten(1)))
+        return x + times(out, self._family.residual_multiplier)
+
+    def _run_mlp(self, x: mx.array) -> mx.array:
+        mlp = self.module[self._names.mlp]
+        if device.KIND != "cpu" or self._shape.experts or self._family.activation != "silu":
             return mlp(x)
-        gate = mlp.gate_proj(x)
+        projected = [mlp[name](x) for name in self._names.gate_up]
+        gate, up = projected if len(projected) == 2 else mx.split(projected[0], 2, axis=-1)
         sigmoid = self._tape.keep(sigmoid_on_cpu, mx.stop_gradient(gate))
-        return mlp.down_proj(swiglu_on_cpu(gate, mlp.up_proj(x), sigmoid))
+        return mlp[self._names.down](swiglu_on_cpu(gate, up, sigmoid))
 
-    def _project_latent(self, x: mx.array, turns: tuple[mx.array, ...]) -> list[mx.array]:
-        """DeepSeek's keys and values, unfolded from their latent form into ordinary heads."""
-        attention = self._attention
-        if "q_proj" in attention:
+    def _norm(self, name: str | None, x: mx.array) -> mx.array:
+        return self.module[name](x) if name else x
+
+
+class AttentionLayer(TunedLayer):
+    """Its constants are the rotary cosines and sines if it has a `rope`, and then the queries' scale if any."""
+
+    def __init__(self, model: nn.Module, architecture: Architecture, index: int, tape: Tape) -> None:
+        super().__init__(model, architecture, index, tape)
+        self.scale = self.mixing_module.scale
+        self.rope = self.mixing_module.rope if self._family.has_rotary(index) else None
+
+    def _project(self, x: mx.array, *constants: mx.array) -> list[mx.array]:
+        attention, heads, key_heads = self.mixing_module, self._family.heads, self._shape.key_heads
+        projected = [mx.unflatten(attention[name](x), -1, (-1, self._shape.head_size)) for name in self._names.qkv]
+        if len(projected) == 1:
+            projected = mx.split(projected[0], [heads, heads + key_heads], axis=1)
+        (queries, keys, values), gates = projected, []  # each (tokens, heads, head size)
+        if self._family.gated_queries:
+            queries, *gates = mx.unstack(mx.unflatten(queries, 1, (heads, 2)), axis=2)
+        if names := self._names.query_key_norms:
+            queries, keys = attention[names[0]](queries), attention[names[1]](keys)
+        if self.rope is not None:
+            queries, keys = self._rotate(queries, *constants[:2]), self._rotate(keys, *constants[:2])
+        if self._family.query_scaling:
+            queries = queries * constants[-1].astype(queries.dtype)
+        return [queries, keys, values, *gates]
+
+    def _rotate(self, heads: mx.array, cos: mx.array, sin: mx.array) -> mx.array:
+        """Interleaved pairs come out as two halves, which changes no product of a query and a key."""
+        assert self.rope is not None
+        size = self.rope.dims
+        heads, *rest = mx.split(heads, [size], axis=-1) if size < heads.shape[-1] else [heads]
+        first, second = _pairs(heads, self.rope.traditional)
+        rotated = first * cos - second * sin, first * sin + second * cos
+        return mx.concatenate([*(half.astype(heads.dtype) for half in rotated), *rest], axis=-1)
+
+
+class LatentAttentionLayer(AttentionLayer):
+    """DeepSeek's keys and values, unfolded from their latent form into ordinary heads."""
+
+    def _project(self, x: mx.array, *cos_sin: mx.array) -> list[mx.array]:
+        attention = self.mixing_module
+        if "q_proj" in self._shape.attention:
             queries = attention.q_proj(x)
         else:
             queries = attention.q_b_proj(attention.q_a_layernorm(attention.q_a_proj(x)))
         queries = mx.unflatten(queries, -1, (attention.num_heads, -1))
-        queries, turned_queries = mx.split(queries, [attention.qk_nope_head_dim], axis=-1)
-        latent, turned_key = mx.split(attention.kv_a_proj_with_mqa(x), [attention.kv_lora_rank], axis=-1)
+        # Only the end of each query is rotated, and one key that all heads share.
+        queries, rotary_queries = mx.split(queries, [attention.qk_nope_head_dim], axis=-1)
+        latent, rotary_key = mx.split(attention.kv_a_proj_with_mqa(x), [attention.kv_lora_rank], axis=-1)
         latent = attention.kv_a_layernorm(latent)[None]
         keys, values = attention.embed_q(latent, transpose=False), attention.unembed_out(latent)
-        turned_keys = mx.broadcast_to(self._rotate(turned_key[:, None], turns), turned_queries.shape)
+        rotated_keys = mx.broadcast_to(self._rotate(rotary_key[:, None], *cos_sin), rotary_queries.shape)
         return [
-            mx.concatenate([queries, self._rotate(turned_queries, turns)], axis=-1),
-            mx.concatenate([keys.swapaxes(0, 1), turned_keys], axis=-1),
+            mx.concatenate([queries, self._rotate(rotary_queries, *cos_sin)], axis=-1),
+            mx.concatenate([keys.swapaxes(0, 1), rotated_keys], axis=-1),
             values.swapaxes(0, 1),
         ]
 
-    def _project_recurrent(self, x: mx.array) -> list[mx.array]:
-        attention = self._attention
-        step = nn.softplus(attention.in_proj_a(x).astype(mx.float32) + attention.dt_bias)
-        log_decay = -mx.exp(attention.A_log.astype(mx.float32)) * step
-        rates = mx.stack([log_decay, mx.sigmoid(attention.in_proj_b(x).astype(mx.float32))], axis=-1)
-        gate = mx.unflatten(attention.in_proj_z(x), -1, (attention.num_v_heads, -1))
-        # The convolution's weight passes through here so that its gradient comes back with the others.
-        return [attention.in_proj_qkv(x), rates, attention.conv1d.weight.squeeze(-1), gate]
 
-    def _rotate(self, heads: mx.array, turns: tuple[mx.array, ...]) -> mx.array:
-        """Interleaved pairs come out as two halves, which changes no product of a query and a key."""
-        size, (cos, sin) = self.rope.dims, turns
-        heads, *rest = mx.split(heads, [size], axis=-1) if size < heads.shape[-1] else [heads]
-        first, second = _pairs(heads, self.rope.traditional)
-        turned = first * cos - second * sin, first * sin + second * cos
-        return mx.concatenate([*(half.astype(heads.dtype) for half in turned), *rest], axis=-1)
+class LinearAttentionLayer(TunedLayer):
+    """Qwen3.5's gated delta rule. The convolution's weight is an output, so that its gradient returns with theirs."""
+
+    def _project(self, x: mx.array, *constants: mx.array) -> list[mx.array]:
+        module = self.mixing_module
+        step = nn.softplus(module.in_proj_a(x).astype(mx.float32) + module.dt_bias)
+        log_decay = -mx.exp(module.A_log.astype(mx.float32)) * step
+        rates = mx.stack([log_decay, mx.sigmoid(module.in_proj_b(x).astype(mx.float32))], axis=-1)
+        gate = mx.unflatten(module.in_proj_z(x), -1, (module.num_v_heads, -1))
+        return [module.in_proj_qkv(x), rates, module.conv1d.weight.squeeze(-1), gate]
+
+    def _gated(self, mixed: mx.array, *gates: mx.array) -> mx.array:
+        return self.mixing_module.norm(mixed, *gates)
 
 
-def turns_at(rope: nn.Module, positions: mx.array, length: int) -> list[mx.array]:
-    """The cosines and sines of a rotation at positions below `length`, read off the unit vectors that it turns."""
+class ConvolutionLayer(TunedLayer):
+    """LFM2's short convolution: C · (conv(B · x) + bias), where B, C and x are projections of the input."""
+
+    def _project(self, x: mx.array, *constants: mx.array) -> list[mx.array]:
+        module = self.mixing_module
+        gate_in, gate_out, x = mx.split(module.in_proj(x), 3, axis=-1)
+        bias = [gate_out * module.conv.bias] if "bias" in module.conv else []
+        return [gate_in, x, module.conv.weight.squeeze(-1), gate_out, *bias]
+
+    def _gated(self, mixed: mx.array, *gates: mx.array) -> mx.array:
+        gate_out, *bias = gates
+        return sum(bias, gate_out * mixed)
+
+
+def cos_and_sin(rope: nn.Module, positions: mx.array, length: int) -> list[mx.array]:
+    """Of a rotary module at positions below `length`, read off the unit vectors that it rotates."""
     pair = mx.array([1.0, 0.0])
     unit = mx.tile(pair, rope.dims // 2) if rope.traditional else mx.repeat(pair, rope.dims // 2)
     # On CUDA the result takes the input's layout, in which a broadcast's rows would overwrite each other.
-    turned = rope(mx.contiguous(mx.broadcast_to(unit, (1, 1, length, rope.dims))))[0, 0][positions]
+    rotated = rope(mx.contiguous(mx.broadcast_to(unit, (1, 1, length, rope.dims))))[0, 0][positions]
     if positions.ndim == 2:
-        turned = rope.by_axis(turned)
-    return [mx.contiguous(half) for half in _pairs(turned[:, None], rope.traditional)]
+        rotated = rope.by_axis(rotated)
+    return [mx.contiguous(half) for half in _pairs(rotated[:, None], rope.traditional)]
+
+
+def times(x: mx.array, factor: float) -> mx.array:
+    return x if factor == 1 else x * factor
 
 
 def _pairs(x: mx.array, interleaved: bool) -> list[mx.array]:
     return mx.unstack(mx.unflatten(x, -1, (-1, 2)), axis=-1) if interleaved else mx.split(x, 2, axis=-1)
-
-
-def _first(module: nn.Module, *names: str) -> Any:
-    return next(getattr(module, name) for name in names if hasattr(module, name))

@@ -14,18 +14,22 @@ import numpy as np
 from workbench.data.packing import Pack
 from workbench.engines.memory import Plan, Recomputed
 from workbench.engines.mlx.device import Pacer
-from workbench.engines.mlx.fast.attention import best_block_size
+from workbench.engines.mlx.fast.attention import TreeAttention, best_block_size
 from workbench.engines.mlx.fast.head import Head
-from workbench.engines.mlx.fast.layers import MIXER_INPUTS, Layer, Mixer, turns_at
+from workbench.engines.mlx.fast.layers import MIXER_INPUTS, Layer
 from workbench.engines.mlx.fast.layout import Block, Chunk, cut
+from workbench.engines.mlx.fast.linear_attention import TreeDeltaRule
+from workbench.engines.mlx.fast.parts import Constants, take_apart
 from workbench.engines.mlx.fast.stages import Arrays, Call, Stage
 from workbench.engines.mlx.fast.tape import Tape
 from workbench.engines.mlx.images import EncodedImages
 from workbench.engines.mlx.model.corrections import expect_length
-from workbench.engines.mlx.model.parameters import differentiate, parameters_of
+from workbench.engines.mlx.model.parameters import differentiate
 from workbench.engines.mlx.optimizer import Optimizer
 from workbench.engines.protocol import Scores, Weights
 from workbench.models.architecture import Architecture
+
+Mixer = TreeAttention | TreeDeltaRule
 
 
 class StagedModel:
@@ -34,25 +38,17 @@ class StagedModel:
     ) -> None:
         self.model, self.optimizer, self.compiled = model, optimizer, compiled
         self.layers: list[tuple[Layer, Stage, Stage]] = []
-        parameters = parameters_of(model)
+        self.parts = take_apart(model, architecture, tape)
         traces: dict[Hashable, Stage] = {}
-        for index, (module, shape) in enumerate(zip(model.layers, architecture.layers, strict=True)):
-            layer = Layer(module, architecture.window if shape.kind == "sliding" else None, tape)
-            own = [one for one in parameters if one.name.startswith(f"model.layers.{index}.")]
-            project = Stage(layer.project, [one for one in own if layer.projects_with(one.name)], optimizer, tape)
-            finish = Stage(layer.finish, [one for one in own if not layer.projects_with(one.name)], optimizer, tape)
+        for layer in self.parts.layers:
+            project = Stage(layer.project, layer.project_parameters, optimizer, tape)
+            finish = Stage(layer.finish, layer.finish_parameters, optimizer, tape)
             if compiled:
-                project.compile(traces)
-                finish.compile(traces)
+                project.compile(traces, ("project", layer.signature))
+                finish.compile(traces, ("finish", layer.signature))
             self.layers.append((layer, project, finish))
         trained = (index for index, (_, *stages) in enumerate(self.layers) if any(stage.trained for stage in stages))
         self.first_trained = next(trained, len(self.layers))
-        self._embedding_scale = architecture.hidden**0.5 if architecture.family == "gemma3" else None
-
-    def embed(self, tokens: mx.array) -> mx.array:
-        x = self.model.model.embed_tokens(tokens)
-        # mlx-lm's rounded scale, which `corrections` has made up for
-        return x * mx.array(self._embedding_scale, mx.bfloat16).astype(x.dtype) if self._embedding_scale else x
 
 
 @dataclass
@@ -76,7 +72,7 @@ class Pass:
         self._places = mx.array(places)
         self._length = int(pack.positions.max()) + 1
         expect_length(staged.model, self._length)
-        self._turns: dict[tuple[Hashable, int], Arrays] = {}
+        self._constants: dict[int, Constants] = {}
         self._kept: list[tuple[Mixer | None, list[_Kept]]] = []
 
     def score(self) -> Scores:
@@ -108,11 +104,11 @@ class Pass:
 
     def _forward(self, modes: list[Recomputed | None], random: np.random.Generator | None) -> Head:
         """A layer whose mode is None has no backward pass."""
-        xs = [self._staged.embed(chunk.tokens) for chunk in self._chunks]
+        xs = [self._staged.parts.embed(chunk.tokens, chunk.positions) for chunk in self._chunks]
         for index, mode in enumerate(modes):
             layer, project, finish = self._staged.layers[index]
             keeps_attention, keeps_mlp = mode in ("none", "mlp"), mode in ("none", "attention")
-            mixer, all_kept = layer.mixer(len(self._pack.tokens)), []
+            mixer, all_kept = self._mixer(layer), []
             for number, chunk in enumerate(self._chunks):
                 x = self._seen.show(xs[number], index, chunk.nodes) if self._seen else xs[number]
                 kept = _Kept(x, mx.random.key(int(random.integers(2**62))) if random else None)
@@ -126,7 +122,7 @@ class Pass:
                 self._pace(xs[number], mixer.memory, kept.of_project, kept.of_finish)
             self._kept.append((mixer if keeps_attention else None, all_kept))
         hidden = mx.concatenate(xs)[self._places]
-        return Head(self._staged.model, hidden, self._pack.target_tokens, self._plan.loss_chunk)
+        return Head(self._staged.parts, hidden, self._pack.target_tokens, self._plan.loss_chunk)
 
     def _backward_layer(self, index: int, cotangents: Arrays) -> None:
         """Turns the gradients of the layer's output, one for each chunk, into those of its input."""
@@ -152,25 +148,35 @@ class Pass:
 
     def _backward_embedding(self, cotangents: Arrays) -> None:
         staged = self._staged
-        trained = [one for one in staged.optimizer.parameters.values() if one.module is staged.model.model.embed_tokens]
+        trained = [each for each in staged.parts.embedding_parameters if each.name in staged.optimizer.parameters]
         for chunk, cotangent in zip(self._chunks, cotangents, strict=True) if trained else ():
-            *_, gradients = differentiate(lambda tokens=chunk.tokens: [staged.embed(tokens)], [], trained, [cotangent])
+            *_, gradients = differentiate(
+                lambda chunk=chunk: [staged.parts.embed(chunk.tokens, chunk.positions)], [], trained, [cotangent]
+            )
             self._pace(staged.optimizer.add(trained, gradients))
 
     def _remember_again(self, index: int, all_kept: list[_Kept]) -> Mixer:
         """The layer's mixer as it was before the last chunk."""
         layer, project, _ = self._staged.layers[index]
-        mixer = layer.mixer(len(self._pack.tokens))
+        mixer = self._mixer(layer)
         for chunk, kept in zip(self._chunks[:-1], all_kept, strict=False):
             mixer.remember(chunk, project.forward(self._project_call(layer, chunk, kept), False)[0][:MIXER_INPUTS])
             self._pace(mixer.memory)
         return mixer
 
     def _project_call(self, layer: Layer, chunk: Chunk, kept: _Kept) -> Call:
-        key = getattr(layer.rope, "base", id(layer.rope)), chunk.nodes.start  # plain rotations differ only in base
-        if key not in self._turns:
-            self._turns[key] = [] if layer.rope is None else turns_at(layer.rope, chunk.positions, self._length)
-        return Call([kept.x], self._turns[key], kept.dropout_key)
+        if chunk.nodes.start not in self._constants:
+            self._constants[chunk.nodes.start] = self._staged.parts.constants(
+                chunk.tokens, chunk.positions, self._length
+            )
+        return Call([kept.x], self._constants[chunk.nodes.start](layer), kept.dropout_key)
+
+    def _mixer(self, layer: Layer) -> Mixer:
+        if layer.kind == "conv":
+            raise NotImplementedError("a convolution over a tree")
+        if layer.recurrent:
+            return TreeDeltaRule(layer.mixing_module)
+        return TreeAttention(len(self._pack.tokens), layer.scale, layer.window)
 
     def _finish_call(self, index: int, chunk: Chunk, kept: _Kept, projected: Arrays, mixed: mx.array) -> Call:
         inputs = [kept.x, mixed, *projected[MIXER_INPUTS:]]

@@ -4,6 +4,7 @@ Compiling a whole step would trace it again for every new tree. A stage sees onl
 sizes, and gets its weights as arguments, so that all layers of a kind share one trace for each size.
 """
 
+import re
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
@@ -30,10 +31,16 @@ class Stage:
         self.trained = [parameter for parameter in parameters if parameter.name in optimizer.parameters]
         self._forward, self._backward = self._pure_forward, self._pure_backward
 
-    def compile(self, compiled: dict[Hashable, "Stage"]) -> None:
-        """Take the traces of the first stage in `compiled` whose weights have the same names within their layer."""
+    def compile(self, compiled: dict[Hashable, "Stage"], kind: Hashable) -> None:
+        """Take the traces of the first stage in `compiled` of this kind whose weights have these names and shapes."""
         trained = {parameter.name for parameter in self.trained}
-        signature = tuple((one.name.split(".", 3)[3], one.name in trained, one.get().shape) for one in self._parameters)
+        signature = (
+            kind,
+            *(
+                (re.sub(r".*?\.\d+\.", "", each.name, count=1), each.name in trained, each.get().shape)
+                for each in self._parameters
+            ),
+        )
         first = compiled.setdefault(signature, self)
         if first is self:
             self._forward, self._backward = mx.compile(self._pure_forward), mx.compile(self._pure_backward)

@@ -35,6 +35,15 @@ class Tape:
         finally:
             self.dropout_key, self._to_replay = None, []
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Nothing is recorded or replayed meanwhile."""
+        before, self._recorded, self._to_replay = (self._recorded, self._to_replay), None, []
+        try:
+            yield
+        finally:
+            self._recorded, self._to_replay = before
+
     def keep(self, function: Callable[..., mx.array], *inputs: mx.array) -> mx.array:
         """`function(*inputs)`. The inputs must include every array that needs a gradient."""
         if self._to_replay:

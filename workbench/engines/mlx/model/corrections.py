@@ -1,18 +1,21 @@
-"""Where mlx-lm's models of the fast families depart from transformers, whatever their config says.
+"""Where mlx-lm's models depart from transformers, whatever their config says.
 
 The corrections sit in the model's own modules, so they hold for the plain path and for generation too.
 """
 
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models.activations import swiglu
 from mlx_lm.models.base import create_attention_mask
 from mlx_lm.models.rope_utils import initialize_rope
 
 from workbench.engines.mlx import compat
+from workbench.models import text_config
 from workbench.models.architecture import Architecture
 from workbench.models.rope import long_rope_threshold
 
@@ -27,7 +30,7 @@ class Rope(nn.Module):
         self._axes: mx.array | None = None
         self._shift: int | mx.array = 0
         scaling = dict(text.get("rope_scaling") or {})
-        usual = (11, 11, 10) if text.get("model_type") == "qwen3_5_text" else (24, 20, 20)
+        usual = (11, 11, 10) if text.get("model_type") in ("qwen3_5_text", "qwen3_5_moe_text") else (24, 20, 20)
         # Qwen's frequencies follow time, row and column in turn, until the row or the column has its share.
         shares = (scaling or text.get("rope_parameters") or {}).get("mrope_section") or usual
         self._axis = mx.array([pair % 3 * (pair < 3 * shares[pair % 3]) for pair in range(size // 2)] * 2)
@@ -37,7 +40,7 @@ class Rope(nn.Module):
             scaling = {}
         variants = [scaling | {"long_factor": scaling["short_factor"]}, scaling] if self._threshold else [scaling]
         limit = text.get("max_position_embeddings")
-        self._variants = [initialize_rope(size, base, interleaved, one or None, limit) for one in variants]
+        self._variants = [initialize_rope(size, base, interleaved, each or None, limit) for each in variants]
         if scaling.get("attention_factor") and (self._threshold or "yarn" in scaling.values()):
             for variant in self._variants:
                 compat.set_attention_factor(variant, scaling["attention_factor"])
@@ -45,37 +48,52 @@ class Rope(nn.Module):
     def expect(self, length: int, axes: mx.array | None, shift: int | mx.array) -> None:
         self._length, self._axes, self._shift = length, axes, shift
 
-    def by_axis(self, turned: Sequence[mx.array]) -> mx.array:
-        """From the same heads turned by each axis's positions."""
-        axis = mx.pad(self._axis, (0, turned[0].shape[-1] - self.dims))
-        return mx.where(axis == 0, turned[0], mx.where(axis == 1, turned[1], turned[2]))
+    def by_axis(self, rotated: Sequence[mx.array]) -> mx.array:
+        """From the same heads rotated by each axis's positions."""
+        axis = mx.pad(self._axis, (0, rotated[0].shape[-1] - self.dims))
+        return mx.where(axis == 0, rotated[0], mx.where(axis == 1, rotated[1], rotated[2]))
 
     def __call__(self, x: mx.array, offset: int | mx.array = 0) -> mx.array:
-        turn = self._variants[bool(self._threshold and self._length > self._threshold)]
+        rotate = self._variants[bool(self._threshold and self._length > self._threshold)]
         if self._axes is None:
-            return turn(x, offset=offset + self._shift)
+            return rotate(x, offset=offset + self._shift)
         tokens = x.swapaxes(0, 2)  # the kernel takes one offset for each row of a batch
-        return self.by_axis([turn(tokens, offset=positions) for positions in self._axes]).swapaxes(0, 2)
+        return self.by_axis([rotate(tokens, offset=positions) for positions in self._axes]).swapaxes(0, 2)
 
 
-def correct(model: nn.Module, text: dict[str, Any], architecture: Architecture) -> None:
-    """`text` is the language model's config, as `mlx_lm_config` spells it."""
-    shared: Rope | None = None
-    for layer, shape in zip(model.layers, architecture.layers, strict=True):
-        if shape.kind == "linear":
-            continue
-        attention, old = layer.self_attn, layer.self_attn.rope
-        if architecture.family == "gemma3" and shape.kind == "sliding":
-            continue
-        # Qwen3-MoE ignores scaling, and Phi-3 knows few kinds of it.
-        size, interleaved = getattr(old, "dims", None) or old.dim, getattr(old, "traditional", False)
-        shared = shared or Rope(text, size, model.args.rope_theta, interleaved and text.get("rope_interleave", True))
-        attention.rope = shared
-        if shape.kind == "sliding":
-            wrap_call(attention, _within_window(architecture.window))
-    if architecture.family == "gemma3":  # mlx-lm rounds the embedding's scale to bf16 in any dtype
-        scale = architecture.hidden**0.5
-        ratio = scale / mx.array(scale, mx.bfloat16).item()
+class _JoinedMlp(nn.Module):
+    """Granite's MLP as transformers holds it, with gate and up in one matrix, so that it takes the same adapter."""
+
+    def __init__(self, mlp: nn.Module) -> None:
+        super().__init__()
+        self.input_linear, self.output_linear = mlp.gate_proj, mlp.down_proj
+        for key, array in list(mlp.gate_proj.items()):  # the weight, and if it is quantized its scales and biases
+            self.input_linear[key] = mx.concatenate([array, mlp.up_proj[key]])
+
+    def __call__(self, x: mx.array) -> mx.array:
+        return self.output_linear(swiglu(*mx.split(self.input_linear(x), 2, axis=-1)))
+
+
+def correct(model: nn.Module, architecture: Architecture) -> None:
+    """Make the model compute what transformers would, with the same linear layers."""
+    family, rope = architecture.family, None
+    text = text_config(family.mlx_config())
+    for index, (layer, shape) in enumerate(zip(model.layers, architecture.layers, strict=False)):
+        if family.mlx_split:
+            layer[family.modules.mlp] = _JoinedMlp(layer.pop("mlp"))
+            vars(layer)["mlp"] = layer[family.modules.mlp]  # where the layer calls it, and no second name for it
+        if shape.kind in family.mlx_rotary_corrected and family.has_rotary(index):
+            # Qwen3-MoE and Granite 4 ignore scaling, and Phi-3 knows few kinds of it.
+            old = layer.self_attn.rope
+            size, base = getattr(old, "dims", None) or old.dim, text.get("rope_theta") or model.args.rope_theta
+            rope = rope or Rope(
+                text, size, base, getattr(old, "traditional", False) and text.get("rope_interleave", True)
+            )
+            layer.self_attn.rope = rope
+        if shape.kind == "sliding" and family.mlx_ignores_window:
+            wrap_call(layer.self_attn, _within_window(layer.self_attn, shape.window))
+    if family.mlx_rounds_embedding_scale:
+        ratio = family.embedding_scale / mx.array(family.embedding_scale, mx.bfloat16).item()
         wrap_call(model.model.embed_tokens, lambda call, tokens: call(tokens) * ratio)
 
 
@@ -108,8 +126,11 @@ def wrapped(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
         object.__setattr__(module, "__class__", base)
 
 
-def _within_window(window: int | None) -> Callable[..., mx.array]:
-    def attend(call: Callable[..., mx.array], x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
-        return call(x, create_attention_mask(x, cache, window_size=window), cache)
+def _within_window(attention: nn.Module, window: int | None) -> Callable[..., mx.array]:
+    signature = inspect.signature(attention.__call__)
+
+    def attend(call: Callable[..., mx.array], x: mx.array, *arguments: Any, **options: Any) -> mx.array:
+        given = signature.bind(x, *arguments, **options).arguments
+        return call(**given | {"mask": create_attention_mask(x, given.get("cache"), window_size=window)})
 
     return attend

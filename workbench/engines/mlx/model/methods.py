@@ -1,6 +1,5 @@
 """Which of a model's weights are trained, and what they are called outside this engine."""
 
-import dataclasses
 import json
 import shutil
 from contextlib import AbstractContextManager, nullcontext
@@ -17,19 +16,24 @@ from workbench.config.engine import EngineConfig
 from workbench.engines.adapter import MAGNITUDE, PREFIX, A, Adapter, B
 from workbench.engines.base import Slot
 from workbench.engines.mlx.device import Pacer
-from workbench.engines.mlx.model.loading import from_transformers
 from workbench.engines.mlx.model.lora import Linear
-from workbench.engines.mlx.model.names import Named, one_for_each_expert, to_transformers, transformers_name
+from workbench.engines.mlx.model.names import (
+    Named,
+    as_checkpoint,
+    from_transformers,
+    to_transformers,
+    transformers_name,
+)
 from workbench.engines.mlx.model.parameters import Parameter, parameters_of, swapped
 from workbench.engines.mlx.optimizer import Optimizer
 from workbench.errors import InputError
-from workbench.macos import without_finder_files
-from workbench.models import text_config
-from workbench.models.architecture import FAST_FAMILIES, Architecture
+from workbench.models import weight_files
+from workbench.models.architecture import Architecture
+from workbench.models.stored import unnested
 from workbench.models.vision import is_trained
 
 _ADAPTER_KEYS = {A: "lora_a", B: "lora_b", MAGNITUDE: "magnitude"}
-_TEXT_CLASSES = {"gemma3": "Gemma3ForCausalLM", "qwen3_5": "Qwen3_5ForCausalLM"}
+_NOT_LEARNT = ("e_score_correction_bias", "layer_scalar")  # buffers in transformers
 
 
 class Method:
@@ -56,8 +60,10 @@ class Adaptation(Method):
     """LoRA and DoRA."""
 
     def __init__(self, model: nn.Module, config: EngineConfig, architecture: Architecture, adapter: Adapter) -> None:
-        layers = {transformers_name(path, architecture): (path, module) for path, module in model.named_modules()}
-        dtype, weights = getattr(mx, config.dtype), {name: mx.array(one) for name, one in adapter.weights.items()}
+        layers = {
+            transformers_name(path, architecture.family): (path, module) for path, module in model.named_modules()
+        }
+        dtype, weights = getattr(mx, config.dtype), {name: mx.array(array) for name, array in adapter.weights.items()}
         self._by_name: dict[str, Parameter] = {}
         self._dora: list[Linear] = []
         for number, name in enumerate(adapter.layers):
@@ -92,42 +98,42 @@ class Adaptation(Method):
         if start is None:
             return swapped(self._changing, [None] * len(self._changing))
         if not self._at_start:
-            weights = [mx.array(start.weights[name]).astype(one.get().dtype) for name, one in self._by_name.items()]
+            weights = [mx.array(start.weights[name]).astype(now.get().dtype) for name, now in self._by_name.items()]
             with swapped(self._changing[: len(weights)], weights):
                 self._at_start = weights + [layer.row_norms() for layer in self._dora]
         return swapped(self._changing, self._at_start)
 
 
 class FullTuning(Method):
+    """Every weight is trained."""
+
     def __init__(self, model: nn.Module, config: EngineConfig, architecture: Architecture, folder: Path) -> None:
-        self._model, self._architecture, self._folder = model, architecture, folder
+        self._architecture, self._family, self._folder = architecture, architecture.family, folder
         self._all = parameters_of(model)
-        # DeepSeek's routing bias is not learnt by gradient.
-        learnt = [one for one in self._all if one.key != "e_score_correction_bias" and is_trained(one.name, config)]
+        learnt = [each for each in self._all if each.key not in _NOT_LEARNT and is_trained(each.name, config)]
         super().__init__(learnt, config)
-        files = without_finder_files(folder.glob("*.safetensors"))
-        self._stored = {name: one for path in files for name, one in mx.load(path).items()}
-        if architecture.family not in (*FAST_FAMILIES, "gpt2") and self._stored:
-            for name in self._checkpoint().keys() - self._stored.keys():
-                what = f"mlx-lm rearranges its weights ({name}), so the result could not be saved for transformers"
-                raise InputError(config.model, what, "Use --engine torch, or --method lora.")
+        self._stored = {name: array for path in weight_files(folder) for name, array in mx.load(path).items()}
+        if self._family.path != "tuned" and self._stored:
+            stored = {unnested(name).removeprefix("transformer.") for name in self._stored}
+            for name in self._checkpoint():
+                if name.removeprefix("transformer.") not in stored:
+                    what = f"mlx-lm rearranges its weights ({name}), so the result could not be saved for transformers"
+                    raise InputError(config.model, what, "Use --engine torch, or --method lora.")
 
     def read(self, slot: Slot) -> Named:
-        return to_transformers(self.optimizer.read(slot), self._architecture, are_weights=slot == "weights")
+        return to_transformers(self.optimizer.read(slot), self._family, are_weights=slot == "weights")
 
     def write(self, slot: Slot, arrays: Named) -> None:
-        own = from_transformers(self._model, arrays, self._architecture, are_weights=slot == "weights")
-        self.optimizer.write(slot, {name: own[name] for name in self.optimizer.parameters})
+        arrays = {transformers_name(name, self._family): array for name, array in arrays.items()}  # of an older run
+        like = {name: parameter.get() for name, parameter in self.optimizer.parameters.items()}
+        self.optimizer.write(slot, from_transformers(arrays, like, self._family, are_weights=slot == "weights"))
 
     def save(self, folder: Path, model_config: dict[str, Any]) -> None:
-        """A model whose tower was not loaded is saved as one that only reads."""
-        config = dict(model_config)
-        family = self._architecture.family
-        if "text_config" in config and family in _TEXT_CLASSES and not self._architecture.vision:
-            tied = {"tie_word_embeddings": "lm_head" not in self._model}
-            config = text_config(config) | tied | {"architectures": [_TEXT_CLASSES[family]]}
+        """A model whose tower was not loaded is saved as a language model alone."""
+        without_tower = "text_config" in model_config and not self._architecture.vision
+        config = self._family.text_only_config() if without_tower else model_config
         named = model_config.get("dtype") or model_config.get("torch_dtype") or "float32"
-        dtype = max(self._stored.values(), key=lambda one: one.size).dtype if self._stored else getattr(mx, named)
+        dtype = max(self._stored.values(), key=lambda array: array.size).dtype if self._stored else getattr(mx, named)
         shards = make_shards({name: array.astype(dtype) for name, array in self._checkpoint().items()})
         files: dict[str, str] = {}
         for number, shard in enumerate(shards, 1):
@@ -141,10 +147,8 @@ class FullTuning(Method):
             shutil.copyfile(self._folder / "generation_config.json", folder / "generation_config.json")
 
     def _checkpoint(self) -> Named:
-        weights = {one.name: one.get() for one in self._all} | self.optimizer.read("weights")
-        whole = self._architecture
-        saved = whole if whole.vision else dataclasses.replace(whole, prefix="model.")
-        return one_for_each_expert(to_transformers(weights, saved))
+        weights = {parameter.name: parameter.get() for parameter in self._all} | self.optimizer.read("weights")
+        return as_checkpoint(weights, self._architecture)
 
 
 def _to_numpy(array: mx.array) -> np.ndarray:

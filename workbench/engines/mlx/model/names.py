@@ -1,76 +1,156 @@
-"""Weights as transformers holds them, from mlx-lm's. The way there is the `sanitize` of mlx-lm's models."""
+"""Weights as transformers names and arranges them, from mlx-lm's and back.
+
+Here the language model is the whole, and a tower hangs on it as `vision`.
+"""
 
 import re
+from collections.abc import Iterator
 
 import mlx.core as mx
 
 from workbench.models.architecture import Architecture
+from workbench.models.families.family import Family
+from workbench.models.stored import is_language, layer_key, unnested
 
 Named = dict[str, mx.array]
 
-_FUSED, _STACKED = ".experts.gate_up_proj", ".switch_mlp.gate_proj.weight"
-_GPT2_LINEAR = ("c_attn.weight", "c_proj.weight", "c_fc.weight")
-# transformers stores these of Qwen3.5 as their difference from one.
-_AROUND_ONE = ("layernorm.weight", "model.norm.weight", "q_norm.weight", "k_norm.weight")
+# mlx-lm holds a mixture's experts as three stacks. transformers joins the first two in memory.
+_STACKS = ("gate_proj", "up_proj", "down_proj")
+_STACK = re.compile(r"(.+?)\.(?:switch_mlp|experts\.switch_glu|experts)\.(gate|up|down)_proj\.(weight|bias)")
+_NUMBERED_EXPERT = re.compile(r"(.+)\.experts\.(\d+)\.((?:gate|up|down)_proj\.\w+)")
 
 
-def transformers_name(name: str, architecture: Architecture) -> str:
-    """Here the language model is the whole, and a tower hangs on it as `vision`."""
-    if architecture.family == "gpt2":
-        return "transformer." + name.removeprefix("model.")
-    return re.sub(r"^vision\.", "model.", re.sub(r"^model\.", architecture.prefix, name))
+def transformers_name(name: str, family: Family) -> str:
+    """Of a module or a weight."""
+    if name.startswith("vision."):
+        return "model." + name.removeprefix("vision.")
+    if not is_language(name):
+        return name
+    if key := layer_key(name):
+        return f"{family.layers_name}.{key[0]}.{family.transformers_spelling(key[1])}"
+    return re.sub(r"^model\.", family.prefix, unnested(name))
 
 
-def to_transformers(arrays: Named, architecture: Architecture, are_weights: bool = True) -> Named:
-    """`arrays` are the weights, or their gradients or moments, which are rearranged alike but never shifted."""
-    result, family = {}, architecture.family
-    for name, array in arrays.items():
-        if name.endswith(_STACKED):
-            stem = name.removesuffix(_STACKED)
-            result[stem + _FUSED] = mx.concatenate([array, arrays[f"{stem}.switch_mlp.up_proj.weight"]], axis=1)
-            result[f"{stem}.experts.down_proj"] = arrays[f"{stem}.switch_mlp.down_proj.weight"]
-        elif name.endswith(".embed_q.weight"):
-            heads = mx.concatenate([array.swapaxes(1, 2), arrays[name.replace("embed_q", "unembed_out")]], axis=1)
-            result[name.replace("embed_q", "kv_b_proj")] = heads.flatten(0, 1)
-        elif name.endswith("conv1d.weight") or (family == "gpt2" and name.endswith(_GPT2_LINEAR)):
-            result[name] = array.swapaxes(-1, -2)
-        elif family == "qwen3_5" and are_weights and name.endswith(_AROUND_ONE):
-            result[name] = array - 1
-        elif ".switch_mlp." not in name and ".unembed_out." not in name:
-            result[name] = array
-    return {transformers_name(name, architecture): array for name, array in result.items()}
-
-
-def one_for_each_expert(arrays: Named) -> Named:
-    """transformers stacks experts in memory, and writes them to files one by one."""
+def to_transformers(arrays: Named, family: Family, are_weights: bool = True) -> Named:
+    """As transformers holds them in memory. Gradients and moments are rearranged as weights are, but never shifted."""
     result = {}
     for name, array in arrays.items():
-        if name.endswith(_FUSED):
-            parts = dict(zip(("gate_proj", "up_proj"), mx.split(array, 2, axis=1), strict=True))
-        elif name.endswith(".experts.down_proj"):
-            parts = {"down_proj": array}
+        if stack := _STACK.fullmatch(name):
+            stem, kind, ending = stack[1], stack[2], "_bias" if stack[3] == "bias" else ""
+            if kind == "gate":
+                up = arrays[name.replace(".gate_proj.", ".up_proj.")]
+                result[f"{stem}.experts.gate_up_proj{ending}"] = mx.concatenate([array, up], axis=1)
+            elif kind == "down":
+                result[f"{stem}.experts.down_proj{ending}"] = array
+        elif name.endswith(".embed_q.weight"):  # mlx-lm cuts `kv_b_proj` by head, into keys and values
+            heads = mx.concatenate([array.swapaxes(1, 2), arrays[name.replace("embed_q", "unembed_out")]], axis=1)
+            result[name.replace("embed_q", "kv_b_proj")] = heads.flatten(0, 1)
+        elif _is_transposed(name, array, family):
+            result[name] = array.swapaxes(-1, -2)
+        elif are_weights and _is_shifted(name, family):
+            result[name] = array.astype(mx.float32) - 1
+        elif ".unembed_out." not in name:
+            result[name] = array
+    return {transformers_name(name, family): array for name, array in result.items()}
+
+
+def from_transformers(arrays: Named, like: Named, family: Family, are_weights: bool = True) -> Named:
+    """The reverse of `to_transformers`, for the names and shapes in `like`."""
+    result = {}
+    for name, wanted in like.items():
+        if stack := _STACK.fullmatch(name):
+            stem, ending = transformers_name(f"{stack[1]}.experts", family), "_bias" if stack[3] == "bias" else ""
+            gate, up = mx.split(arrays[f"{stem}.gate_up_proj{ending}"], 2, axis=1)
+            result[name] = {"gate": gate, "up": up, "down": arrays[f"{stem}.down_proj{ending}"]}[stack[2]]
+        elif latent := re.fullmatch(r"(.+)\.(embed_q|unembed_out)\.weight", name):
+            joined = arrays[transformers_name(f"{latent[1]}.kv_b_proj.weight", family)]
+            heads = mx.unflatten(joined, 0, (len(wanted), -1))
+            is_keys = latent[2] == "embed_q"
+            result[name] = heads[:, : wanted.shape[2]].swapaxes(1, 2) if is_keys else heads[:, -wanted.shape[1] :]
         else:
-            parts, result[name] = {}, array
-        stem = name.rpartition(".")[0]
-        for kind, stacked in parts.items():
-            result |= {f"{stem}.{expert}.{kind}.weight": stacked[expert] for expert in range(len(stacked))}
+            array = arrays[transformers_name(name, family)]
+            if _is_transposed(name, array, family):
+                array = array.T if array.ndim == 2 else array.reshape(wanted.shape)  # one axis of a convolution is 1
+            result[name] = array + 1 if are_weights and _is_shifted(name, family) else array
     return result
 
 
-def for_sanitize(arrays: Named, architecture: Architecture) -> Named:
-    """From transformers' names to those of the checkpoints that mlx-lm was written for."""
-    family = architecture.family
-    if architecture.vision:
-        return {_inner_name(name): array for name, array in arrays.items()}
-    if family == "gpt2":
-        return {name.removeprefix("transformer."): array for name, array in arrays.items() if name != "lm_head.weight"}
-    return one_for_each_expert(arrays) if family in ("qwen3_moe", "deepseek_v3") else arrays
+def as_stored(arrays: Named, family: Family) -> Named:
+    """From how transformers holds experts in memory to how it writes them to files."""
+    return {stored: part for name, array in arrays.items() for stored, part in _stored_parts(name, array, family)}
 
 
-def _inner_name(name: str) -> str:
-    """From transformers' name, or that in a checkpoint of mlx-vlm's."""
-    name = re.sub(
-        r"^(model\.)?(?=(visual|vision_model|connector)\.)", "vision.", name.replace("vision_tower.", "visual.")
+def as_checkpoint(weights: Named, architecture: Architecture) -> Named:
+    """All of a model's weights as transformers saves them. Without its tower, a language model stands alone."""
+    stored = as_stored(to_transformers(weights, architecture.family), architecture.family)
+    return (
+        stored
+        if architecture.vision
+        else {unnested(name): array for name, array in stored.items() if is_language(name)}
     )
-    name = re.sub(r"^language_model\.(?=lm_head)", "", name)
-    return re.sub(r"^(model\.)?(language|text)_model\.(model\.)?", "model.", name)
+
+
+def for_mlx_lm(stored: Named, family: Family) -> Named:
+    """A checkpoint's language model, under the names that mlx-lm's own `sanitize` goes on from."""
+    if family.model_type == "gpt2":
+        return {name.removeprefix("transformer."): array for name, array in stored.items() if name != "lm_head.weight"}
+    if family.path != "tuned":
+        return stored
+    # mlx-community's tied models may come with a quantized copy of the head.
+    weights = {unnested(name): array for name, array in stored.items() if is_language(name)}
+    weights = {name: array for name, array in weights.items() if not (family.tied and name.startswith("lm_head."))}
+    weights = _stacked_experts(weights) if family.expert_layout == "stacked" else as_stored(weights, family)
+    outer = family.mlx_layers_name.removesuffix("model.layers")
+    return {outer + name: array for name, array in weights.items()}
+
+
+def tower_weights(stored: Named) -> Named:
+    """A checkpoint's tower and projector, from transformers' names and layout or from mlx-vlm's."""
+    weights = {}
+    for name, array in stored.items():
+        name = re.sub(r"^vision_tower\.", "visual.", name.removeprefix("model."))
+        if name.startswith(("visual.", "vision_model.", "connector.")):
+            colors_last = array.ndim > 3 and array.shape[1] != 3
+            weights[name] = array.moveaxis(-1, 1) if colors_last else array
+    return weights
+
+
+def _is_transposed(name: str, array: mx.array, family: Family) -> bool:
+    if name.startswith("vision."):
+        return False
+    if array.ndim == 3:
+        return name.endswith(("conv1d.weight", "conv.weight"))
+    return family.linear_weights_transposed and array.ndim == 2 and layer_key(name) is not None
+
+
+def _is_shifted(name: str, family: Family) -> bool:
+    return not name.startswith("vision.") and name.endswith(family.mlx_shifted_norms)
+
+
+def _stored_parts(name: str, array: mx.array, family: Family) -> Iterator[tuple[str, mx.array]]:
+    stem, _, stack = name.rpartition(".experts.")
+    layout, is_gate_up = family.expert_layout, stack.startswith("gate_up_proj")
+    if not stem or stack.removesuffix("_bias") not in ("gate_up_proj", "down_proj") or layout == "stacked":
+        yield name, array
+    elif layout == "granite":
+        yield f"{stem}.{'input_linear' if is_gate_up else 'output_linear'}.weight", array
+    elif layout == "interleaved":  # gpt-oss: gate and up alternate, and matrices are (inputs, outputs)
+        if is_gate_up:
+            array = mx.unflatten(array, 1, (2, -1)).swapaxes(1, 2).flatten(1, 2)
+        yield name, array.swapaxes(1, 2) if array.ndim == 3 else array
+    else:
+        gate, up, down = ("w1", "w3", "w2") if layout == "mixtral" else _STACKS
+        parts = zip((gate, up), mx.split(array, 2, axis=1), strict=True) if is_gate_up else [(down, array)]
+        for kind, stacked in parts:
+            yield from ((f"{stem}.experts.{number}.{kind}.weight", stacked[number]) for number in range(len(stacked)))
+
+
+def _stacked_experts(weights: Named) -> Named:
+    """transformers 5 writes experts one by one when it saves a model again, where mlx-lm reads only the stacks."""
+    result, stacks = {}, dict[str, dict[int, mx.array]]()
+    for name, array in weights.items():
+        if expert := _NUMBERED_EXPERT.fullmatch(name):
+            stacks.setdefault(f"{expert[1]}.switch_mlp.{expert[3]}", {})[int(expert[2])] = array
+        else:
+            result[name] = array
+    return result | {name: mx.stack([parts[number] for number in sorted(parts)]) for name, parts in stacks.items()}

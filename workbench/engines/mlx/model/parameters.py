@@ -22,14 +22,21 @@ class Parameter(NamedTuple):
         self.module[self.key] = array
 
 
-def parameters_of(model: nn.Module) -> list[Parameter]:
+def parameters_of(model: nn.Module, prefix: str = "") -> list[Parameter]:
+    """In the order of their names, which start with `prefix`."""
     found = [
-        Parameter(f"{path}.{key}".lstrip("."), module, key)
+        Parameter(".".join(filter(None, (prefix, path, key))), module, key)
         for path, module in model.named_modules()
         for key, value in module.items()
         if isinstance(value, mx.array) and not key.startswith("_")
     ]
     return sorted(found, key=lambda parameter: parameter.name)
+
+
+def parameters_in(model: nn.Module, parts: Sequence[nn.Module]) -> list[Parameter]:
+    """Those of some of the model's modules."""
+    paths = {id(module): path for path, module in model.named_modules()}
+    return [parameter for part in parts for parameter in parameters_of(part, paths[id(part)])]
 
 
 @contextmanager

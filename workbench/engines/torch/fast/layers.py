@@ -1,115 +1,207 @@
-"""One of transformers' decoder layers, as two stages over (tokens, hidden). A family shows in the modules it has."""
+"""A decoder layer of transformers' as two stages over (tokens, width): `mix` the tokens, then `feed` each forward.
+
+These are the tuned layers, which the model's family describes. `parts.py` chooses among them and the library's own.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from workbench.engines.torch.fast import kernels
+from workbench.engines.torch.fast import kernels, linear_attention
 from workbench.engines.torch.fast.projection import Projection
 from workbench.engines.torch.model.lora import Adapters
-from workbench.models.architecture import LayerKind
+from workbench.models.architecture import Architecture, LayerKind
+from workbench.models.families.family import Family
 
 Stage = Callable[[Tensor], Tensor]
+State = tuple[Tensor, ...]  # what a recurrent layer carries from one token to the next
 
 
 class Context(Protocol):
     """How tokens see each other: as a tree in training, or through a cache in generation."""
 
-    def rotation(self, kind: LayerKind) -> tuple[Tensor, Tensor]: ...
+    def inputs(self, layer: "Layer") -> Any:
+        """What `ModelParts.layer_inputs` makes of the tokens and their positions."""
 
-    def attend(self, layer: "Layer", queries: Tensor, keys: Tensor, values: Tensor) -> Tensor: ...
+    def attend(self, layer: "Layer", queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        """All are (tokens, heads, head size)."""
 
-    def recur(self, module: nn.Module, x: Tensor) -> Tensor: ...
+    def recur(self, layer: "Layer", x: Tensor) -> Tensor:
+        """`layer.advance` over each run of tokens, from the state that the token before it left."""
+
+
+class Positions(NamedTuple):
+    """A tuned layer's `Context.inputs`."""
+
+    tokens: Tensor
+    cos: Tensor | None  # (tokens, rotary size), as is `sin`
+    sin: Tensor | None
+    query_scale: Tensor | None  # (tokens, 1, 1)
 
 
 class Layer:
-    def __init__(
-        self, module: nn.Module, kind: LayerKind, window: int | None, activation: str, adapters: Adapters | None
-    ) -> None:
-        self.module, self.kind, self.window = module, kind, window if kind == "sliding" else None
-        self.projections: list[Projection] = []
+    """All that the passes over a pack know of a layer."""
 
-        def project(owner: nn.Module, *names: str, activation: str | None = None) -> Projection:
-            layers = [getattr(owner, name) for name in names if getattr(owner, name, None) is not None]
-            self.projections.append(Projection(layers, adapters, activation))
-            return self.projections[-1]
+    module: nn.Module
+    kind: LayerKind
+    window: int | None = None
+    scale = 1.0  # of attention's scores
+    head_size = 0
+    softcap: float | None = None  # on attention's scores
+    sinks: Tensor | None = None  # for each head, a score that takes part in the softmax and has no value
+    projections: tuple[Projection, ...] = ()
+    replayable = False  # whether it launches the same kernels whatever the tokens
 
-        self.attention = module.linear_attn if kind == "linear" else module.self_attn
-        self._latent = hasattr(self.attention, "kv_b_proj")
-        if kind != "linear" and not self._latent:
-            self._qkv = project(self.attention, "q_proj", "k_proj", "v_proj", "qkv_proj")
-        self._out = project(self.attention, "o_proj", "out_proj")
-
-        self.dense = hasattr(module.mlp, "down_proj") and activation in kernels.ACTIVATIONS
-        if self.dense:
-            self._up = project(module.mlp, "gate_proj", "up_proj", "gate_up_proj")
-            self._down = project(module.mlp, "down_proj", activation=activation)
-
-        # Gemma norms each stage's output too, and its "post attention" norm is one of those.
-        self._norms = [norm(module.input_layernorm), _same, norm(module.post_attention_layernorm), _same]
-        if hasattr(module, "pre_feedforward_layernorm"):
-            names = "input", "post_attention", "pre_feedforward", "post_feedforward"
-            self._norms = [norm(getattr(module, f"{name}_layernorm")) for name in names]
+    @property
+    def recurrent(self) -> bool:
+        return self.kind in ("linear", "conv")
 
     def mix(self, x: Tensor, context: Context, wanted: Tensor | None = None) -> Tensor:
-        """Attention. The result holds only the `wanted` tokens: the last layer needs no others."""
-        normed = self._norms[0](x)
-        if self.kind == "linear":
-            mixed = context.recur(self.attention, normed)
-        else:
-            mixed = (self._attend_latently if self._latent else self._attend)(normed, context)
-        if wanted is not None:
-            x, mixed = x.index_select(0, wanted), mixed.index_select(0, wanted)
-        return x + self._norms[1](self._out(mixed))
+        """Attention or a recurrence. The result holds only the `wanted` tokens: the last layer needs no others."""
+        raise NotImplementedError
 
     def feed(self, x: Tensor, again: bool = False) -> Tensor:
         """The MLP or mixture of experts. It treats each token alone, so it may run in chunks. Run `again` for the
         backward pass, it may skip its last product, whose values no gradient needs unless a norm follows."""
-        normed, unread = self._norms[2](x), again and self._norms[3] is _same
-        out = self._down(self._up(normed), unread) if self.dense else self.module.mlp(normed[None])[0]
-        return x + self._norms[3](out)
+        raise NotImplementedError
 
-    def _attend(self, x: Tensor, context: Context) -> Tensor:
-        module, size = self.attention, self.attention.head_dim
-        heads, key_heads = module.config.num_attention_heads, module.config.num_key_value_heads
-        projected = self._qkv(x).unflatten(1, (-1, size))
+    def advance(self, x: Tensor, state: State | None) -> tuple[Tensor, State]:
+        """A recurrent layer over consecutive tokens. The state is None at the start of a sequence."""
+        raise NotImplementedError
+
+
+class TunedLayer(Layer):
+    """The norms, the residuals and the MLP. A subclass says how tokens are mixed."""
+
+    def __init__(self, module: nn.Module, architecture: Architecture, index: int, adapters: Adapters | None) -> None:
+        shape, family = architecture.layers[index], architecture.family
+        names = family.modules
+        self.module, self.kind, self.window, self.head_size = module, shape.kind, shape.window, shape.head_size
+        self._family, self._index, self._shape, self._adapters = family, index, shape, adapters
+        self.mixing_module = getattr(module, names.recurrent if self.recurrent else names.attention)
+        self._out = self._projection(self.mixing_module, ["out_proj" if self.recurrent else names.attention_out])
+
+        self._mlp = getattr(module, names.mlp)
+        self._fused_mlp = not shape.experts and family.activation in kernels.ACTIVATIONS
+        if self._fused_mlp:
+            self._gate_up = self._projection(self._mlp, list(names.gate_up))
+            self._down = self._projection(self._mlp, [names.down], family.activation)
+        self.replayable = self._fused_mlp and not self.recurrent
+
+        self._before_attention = self._norm(module, names.norm_before_attention)
+        self._after_attention = self._norm(module, names.norm_after_attention)
+        self._before_mlp = self._norm(module, names.norm_before_mlp)
+        self._after_mlp = self._norm(module, names.norm_after_mlp)
+
+    def mix(self, x: Tensor, context: Context, wanted: Tensor | None = None) -> Tensor:
+        return self._add_mixed(x, self._mix_tokens(self._before_attention(x), context), wanted)
+
+    def feed(self, x: Tensor, again: bool = False) -> Tensor:
+        unread = again and not self._family.modules.norm_after_mlp
+        out = self._after_mlp(self._run_mlp(self._before_mlp(x), unread))
+        return x.add(out, alpha=self._family.residual_multiplier)
+
+    def _mix_tokens(self, x: Tensor, context: Context) -> Tensor:
+        return context.recur(self, x)
+
+    def _add_mixed(self, x: Tensor, mixed: Tensor, wanted: Tensor | None) -> Tensor:
+        if wanted is not None:
+            x, mixed = x.index_select(0, wanted), mixed.index_select(0, wanted)
+        return x.add(self._after_attention(self._out(mixed)), alpha=self._family.residual_multiplier)
+
+    def _run_mlp(self, x: Tensor, unread: bool = False) -> Tensor:
+        return self._down(self._gate_up(x), unread) if self._fused_mlp else self._mlp(x[None])[0]
+
+    def _projection(self, owner: nn.Module, names: list[str], activation: str | None = None) -> Projection:
+        projection = Projection([getattr(owner, name) for name in names], self._adapters, activation)
+        self.projections += (projection,)
+        return projection
+
+    def _norm(self, owner: nn.Module, name: str | None) -> Stage:
+        return norm(getattr(owner, name), self._family) if name else nn.Identity()
+
+
+class AttentionLayer(TunedLayer):
+    def __init__(self, module: nn.Module, architecture: Architecture, index: int, adapters: Adapters | None) -> None:
+        super().__init__(module, architecture, index, adapters)
+        names = self._family.modules
+        self.scale = self.mixing_module.scaling
+        self._qkv = self._projection(self.mixing_module, [name for name in names.qkv if name in self._shape.attention])
+
+    def _mix_tokens(self, x: Tensor, context: Context) -> Tensor:
+        key_heads, gates = self._shape.key_heads, None
+        projected = self._qkv(x).unflatten(1, (-1, self.head_size))  # (tokens, heads of all three, head size)
         queries, keys, values = projected.split([projected.shape[1] - 2 * key_heads, key_heads, key_heads], dim=1)
-        gates = None
-        if queries.shape[1] == 2 * heads:  # Qwen3.5 projects a gate beside each query
-            queries, gates = queries.unflatten(1, (heads, 2)).unbind(2)
-        if hasattr(module, "q_norm"):
-            queries, keys = norm(module.q_norm)(queries), norm(module.k_norm)(keys)
-        out = context.attend(self, *kernels.rotate(queries, keys, *context.rotation(self.kind)), values)
+        if self._family.gated_queries:
+            queries, gates = queries.unflatten(1, (-1, 2)).unbind(2)
+        if names := self._family.modules.query_key_norms:
+            queries = self._norm(self.mixing_module, names[0])(queries)
+            keys = self._norm(self.mixing_module, names[1])(keys)
+        positions: Positions = context.inputs(self)
+        if self._family.has_rotary(self._index):
+            queries, keys = kernels.rotate(queries, keys, positions.cos, positions.sin)
+        if positions.query_scale is not None:
+            queries = queries * positions.query_scale
+        out = context.attend(self, queries, keys, values)
         return (out if gates is None else out * gates.sigmoid()).flatten(1)
 
-    def _attend_latently(self, x: Tensor, context: Context) -> Tensor:
-        module, turned = self.attention, self.attention.qk_rope_head_dim
+
+class LatentAttentionLayer(TunedLayer):
+    """DeepSeek's keys and values, unfolded from their latent form into ordinary heads."""
+
+    def __init__(self, module: nn.Module, architecture: Architecture, index: int, adapters: Adapters | None) -> None:
+        super().__init__(module, architecture, index, adapters)
+        self.scale = self.mixing_module.scaling
+
+    def _mix_tokens(self, x: Tensor, context: Context) -> Tensor:
+        module, rotary_size, positions = self.mixing_module, self._family.rotary_size, context.inputs(self)
         queries = module.q_proj(x) if module.q_proj else module.q_b_proj(module.q_a_layernorm(module.q_a_proj(x)))
         queries = queries.unflatten(1, (module.num_heads, -1))
-        latent, shared_key = module.kv_a_proj_with_mqa(x).split([module.kv_lora_rank, turned], dim=-1)
+        latent, shared_key = module.kv_a_proj_with_mqa(x).split([module.kv_lora_rank, rotary_size], dim=-1)
         expanded = module.kv_b_proj(module.kv_a_layernorm(latent)).unflatten(1, (module.num_heads, -1))
         keys, values = expanded.split([module.qk_nope_head_dim, module.v_head_dim], dim=-1)
 
-        pair = [queries[..., -turned:], shared_key[:, None]]
+        # Only the end of each query is rotated, and one key that all heads share.
+        pair = [queries[..., -rotary_size:], shared_key[:, None]]
         if module.config.rope_interleave:
             pair = [torch.cat([part[..., 0::2], part[..., 1::2]], dim=-1) for part in pair]
-        turned_queries, turned_key = kernels.rotate(pair[0].clone(), pair[1].clone(), *context.rotation(self.kind))
-        queries = torch.cat([queries[..., :-turned], turned_queries], dim=-1)
-        keys = torch.cat([keys, turned_key.expand(-1, module.num_heads, -1)], dim=-1)
+        rotated_queries, rotated_key = kernels.rotate(pair[0].clone(), pair[1].clone(), positions.cos, positions.sin)
+        queries = torch.cat([queries[..., :-rotary_size], rotated_queries], dim=-1)
+        keys = torch.cat([keys, rotated_key.expand(-1, module.num_heads, -1)], dim=-1)
         # The kernels want values as wide as keys.
         values = functional.pad(values, (0, keys.shape[-1] - module.v_head_dim))
         return context.attend(self, queries, keys, values)[..., : module.v_head_dim].flatten(1)
 
 
-def norm(module: nn.Module) -> Stage:
-    if hasattr(module, "variance_epsilon"):
-        return functools.partial(kernels.rms_norm, weight=module.weight, epsilon=module.variance_epsilon)
-    return module  # Gemma's and Qwen3.5's multiply by 1 + weight
+class LinearAttentionLayer(TunedLayer):
+    """Qwen3.5's gated delta rule."""
+
+    def advance(self, x: Tensor, state: State | None) -> tuple[Tensor, State]:
+        return linear_attention.advance(self.mixing_module, x, state)
 
 
-def _same(x: Tensor) -> Tensor:
-    return x
+class ConvolutionLayer(TunedLayer):
+    """LFM2's short convolution: C · conv(B · x), where B, C and x are projections of the input."""
+
+    def advance(self, x: Tensor, state: State | None) -> tuple[Tensor, State]:
+        module = self.mixing_module
+        gate_in, gate_out, x = module.in_proj(x).chunk(3, dim=-1)
+        window = state[0] if state else x.new_zeros(module.conv_kernel_size - 1, x.shape[1])
+        recent = torch.cat([window, gate_in * x])  # (kernel size - 1 + tokens, hidden)
+        # A sum of shifted rows: a convolution kernel would plan anew for each length.
+        taps = module.conv.weight[:, 0].float().unbind(1)
+        mixed = sum(recent[start : start + len(x)] * tap for start, tap in enumerate(taps))
+        if module.conv.bias is not None:
+            mixed = mixed + module.conv.bias
+        return gate_out * mixed.to(x.dtype), (recent[len(x) :].clone(),)
+
+
+def norm(module: nn.Module, family: Family) -> Stage:
+    """An RMS norm, through our kernel unless it multiplies by 1 + weight."""
+    if family.norms_add_one:
+        return module
+    return functools.partial(kernels.rms_norm, weight=module.weight, epsilon=module.variance_epsilon)

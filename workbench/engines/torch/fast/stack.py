@@ -5,9 +5,9 @@ them, so recomputation never re-enters autograd, and a recomputed MLP holds one 
 """
 
 import functools
-import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,10 +15,12 @@ from torch import Tensor, nn
 from workbench.data.packing import Pack
 from workbench.engines.memory import Plan, Recomputed
 from workbench.engines.torch.fast import head
-from workbench.engines.torch.fast.layers import Context, Layer, Stage, norm
+from workbench.engines.torch.fast.layers import Context, Layer, Stage
+from workbench.engines.torch.fast.linear_attention import mix_recurrently
+from workbench.engines.torch.fast.parts import take_apart
 from workbench.engines.torch.images import EncodedImages
 from workbench.engines.torch.model.lora import Adapters
-from workbench.models.architecture import Architecture, LayerKind
+from workbench.models.architecture import Architecture
 
 Attention = Callable[[Tensor, Tensor, Tensor, float, int | None], Tensor]
 
@@ -38,36 +40,28 @@ class PackTensors:
 
 class Stack:
     def __init__(self, model: nn.Module, architecture: Architecture, adapters: Adapters | None, full: bool) -> None:
-        decoder = model.get_decoder()
-        activation = getattr(decoder.config, "hidden_activation", None) or decoder.config.hidden_act
-        self.layers = [
-            Layer(module, shape.kind, architecture.window, activation, adapters)
-            for module, shape in zip(decoder.layers, architecture.layers, strict=True)
-        ]
-        self.embed, self.final_norm, self.head = decoder.embed_tokens, norm(decoder.norm), model.lm_head.weight
-        self._rotary, self._full = decoder.rotary_emb, full
-        self._rotates_by_kind = "layer_type" in inspect.signature(self._rotary.forward).parameters
+        self.parts = take_apart(model, architecture, adapters)
+        self.layers, self.final_norm, self.head = self.parts.layers, self.parts.final_norm, self.parts.head
+        self._full = full
         self._random = bool(adapters and adapters.dropout)
         adapted = [bool(adapters and adapters.by_layer.keys() & set(layer.module.modules())) for layer in self.layers]
         self._first_trained = adapted.index(True) if any(adapted) else 0
 
-    def rotations(self, positions: Tensor, seen: EncodedImages | None) -> Callable[[LayerKind], tuple[Tensor, Tensor]]:
-        positions = positions if seen is None or seen.axes is None else seen.axes
-
-        @functools.cache
-        def tables(kind: LayerKind) -> tuple[Tensor, Tensor]:
-            by_kind = [f"{kind}_attention"] if self._rotates_by_kind else []
-            cos, sin = self._rotary(self.head, positions.unsqueeze(-2), *by_kind)
-            return cos[0], sin[0]
-
-        return tables
+    def layer_inputs(self, tokens: Tensor, positions: Tensor, seen: EncodedImages | None) -> Callable[[Layer], Any]:
+        return self.parts.layer_inputs(tokens, positions if seen is None or seen.axes is None else seen.axes)
 
     @torch.no_grad()
     def hidden(
-        self, tokens: Tensor, context: Context, wanted: Tensor | None, chunk: int, seen: EncodedImages | None
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        context: Context,
+        wanted: Tensor | None,
+        chunk: int,
+        seen: EncodedImages | None,
     ) -> Tensor:
         """The final hidden states of the `wanted` tokens, with no gradient."""
-        x = self.embed(tokens)
+        x = self.parts.embed(tokens, positions)
         for index, layer in enumerate(self.layers):
             x = layer.mix(seen.show(x, index) if seen else x, context, wanted if layer is self.layers[-1] else None)
             x = torch.cat([layer.feed(part) for part in x.split(chunk)]) if len(x) > chunk else layer.feed(x)
@@ -75,15 +69,17 @@ class Stack:
 
     @torch.no_grad()
     def score(self, batch: PackTensors, plan: Plan) -> tuple[Tensor, Tensor]:
-        hidden = self.hidden(batch.tokens, _Tree(self, batch, plan), batch.target_nodes, plan.chunk_size, batch.seen)
-        return head.score(hidden, self.head, batch.target_tokens, plan.loss_chunk)
+        hidden = self.hidden(
+            batch.tokens, batch.positions, _Tree(self, batch, plan), batch.target_nodes, plan.chunk_size, batch.seen
+        )
+        return head.score(hidden, self.parts, batch.target_tokens, plan.loss_chunk)
 
     @torch.no_grad()
     def forward(self, batch: PackTensors, plan: Plan, seed: int) -> tuple[Tensor, Callable[[Tensor], None]]:
         """The targets' log-probabilities, and the backward pass, which takes a weight for each."""
         context, modes = _Tree(self, batch, plan), plan.recomputed(len(batch.tokens))
         with torch.set_grad_enabled(self._full):
-            embedded = self.embed(batch.tokens)
+            embedded = self.parts.embed(batch.tokens, batch.positions)
         x, tape = embedded.detach(), []
         if not self._full:
             del embedded
@@ -100,13 +96,13 @@ class Stack:
                 tape.append(back)
         hidden, back = _run(self.final_norm, x, True, None)
         tape.append(back)
-        logprobs, slopes = head.score_with_slopes(hidden, self.head, batch.target_tokens, plan.loss_chunk)
+        logprobs, slopes = head.score_with_slopes(hidden, self.parts, batch.target_tokens, plan.loss_chunk)
         unspent = [slopes, hidden]
 
         @torch.no_grad()
         def backward(weights: Tensor) -> None:
             if self._full:
-                head.add_gradient(unspent[1], self.head, batch.target_tokens, weights, plan.loss_chunk)
+                head.add_gradient(unspent[1], self.parts, batch.target_tokens, weights, plan.loss_chunk)
             gradient = unspent[0].mul_(weights[:, None])
             unspent.clear()
             while tape:
@@ -119,16 +115,16 @@ class Stack:
 
 class _Tree:
     def __init__(self, stack: Stack, batch: PackTensors, plan: Plan) -> None:
-        self.rotation = stack.rotations(batch.positions, batch.seen)
+        self.inputs = stack.layer_inputs(batch.tokens, batch.positions, batch.seen)
         self._batch, self._block_size = batch, plan.block_size
 
     def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        return self._batch.attention(queries, keys, values, layer.attention.scaling, layer.window)
+        if layer.softcap or layer.sinks is not None:
+            raise NotImplementedError("tree attention has no soft cap and no sinks")
+        return self._batch.attention(queries, keys, values, layer.scale, layer.window)
 
-    def recur(self, module: nn.Module, x: Tensor) -> Tensor:
-        from workbench.engines.torch.fast.linear_attention import mix_recurrently
-
-        return mix_recurrently(module, x, self._batch.pack, self._block_size)
+    def recur(self, layer: Layer, x: Tensor) -> Tensor:
+        return mix_recurrently(layer.advance, x, self._batch.pack, self._block_size)
 
 
 # Below, each function returns its output and the way back: from the output's gradient to the input's.
