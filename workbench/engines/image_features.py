@@ -75,11 +75,11 @@ class Features(ABC):
         """Adds the trained weights' gradients, from that of `of(images)`. No dropout applies to them."""
         start = 0
         for group in self._groups(images):
-            own = gradient[:, start : (start := start + sum(image.count for image in group))]
+            part = gradient[:, start : (start := start + sum(image.count for image in group))]
             if self._tower_trained:
-                self._back_through_both(group, self._pixels(group), own)
+                self._back_through_both(group, self._pixels(group), part)
             else:
-                self._back_through_projector(self._join(self._kept(group, False)), own)
+                self._back_through_projector(self._join(self._kept(group, False)), part)
 
     def weights_changed(self) -> None:
         if self._tower_trained:
@@ -123,7 +123,7 @@ class Features(ABC):
     def _groups(self, images: Sequence[ImageInput]) -> Iterator[list[ImageInput]]:
         group: list[ImageInput] = []
         for image in images:
-            if group and sum(one.count for one in group) + image.count > self._group:
+            if group and sum(member.count for member in group) + image.count > self._group:
                 yield group
                 group = []
             group.append(image)

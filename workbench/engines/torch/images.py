@@ -58,11 +58,11 @@ class TorchFeatures(Features):
             self._projectors = [self._tower.merger, *getattr(self._tower, "deepstack_merger_list", ())]
 
     def _encode(self, images: Sequence[ImageInput], pixels: Sequence[np.ndarray]) -> Tensor:
-        inputs = torch.cat([torch.from_numpy(own).to(self._device) for own in pixels]).to(self._dtype)
+        inputs = torch.cat([torch.from_numpy(array).to(self._device) for array in pixels]).to(self._dtype)
         shape = self._shape
         if shape.tiled:
             return self._connector.pixel_shuffle(self._tower(inputs).last_hidden_state, shape.merge).flatten(0, 1)[None]
-        grids = torch.tensor([[1, one.height // shape.patch[-1], one.width // shape.patch[-1]] for one in images])
+        grids = torch.tensor([[1, image.height // shape.patch[-1], image.width // shape.patch[-1]] for image in images])
         patches = self._tower.patch_embed.proj
         # Qwen's tower ends in its projectors, which are to run apart. Its convolution is slow, and only a product.
         changes = dict.fromkeys(self._projectors, lambda states: states)

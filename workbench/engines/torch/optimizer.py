@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from workbench.engines.base import BETAS, EPSILON, Slot
 from workbench.engines.protocol import Arrays
+from workbench.engines.torch import compat
 
 _ROW = 1024
 
@@ -44,7 +45,7 @@ class Parameters:
 
     def views(self, slot: Slot) -> dict[str, Tensor]:
         if slot in ("first_moment", "second_moment"):
-            return self._split(self._moments[int(slot == "second_moment")])
+            return self._split(self._moments[0 if slot == "first_moment" else 1])
         return self._split(self._masters if slot == "weights" else self._gradients)
 
     def read(self, slot: Slot) -> Arrays:
@@ -76,12 +77,12 @@ class Parameters:
     @contextmanager
     def replaced_by(self, other: Tensor) -> Iterator[None]:
         """Compute with a `snapshot` for a while."""
-        own = self.snapshot()
+        current = self.snapshot()
         self._working.copy_(other)
         try:
             yield
         finally:
-            self._working.copy_(own)
+            self._working.copy_(current)
 
     def snapshot(self) -> Tensor:
         return self._working.clone()
@@ -96,12 +97,8 @@ class Parameters:
         norm = self._gradients.view(-1, _ROW).norm(dim=1).square().sum().sqrt()
         if max_norm:
             self._gradients.mul_((max_norm / (norm + 1e-6)).clamp(max=1))
-        torch._fused_adamw_(
-            *([self._masters], [self._gradients], [first], [second], [], [norm.new_full((), step)]),
-            **{"lr": lr, "beta1": BETAS[0], "beta2": BETAS[1], "eps": EPSILON, "weight_decay": weight_decay},
-            amsgrad=False,
-            maximize=False,
-        )
+        settings = {"lr": lr, "beta1": BETAS[0], "beta2": BETAS[1], "eps": EPSILON, "weight_decay": weight_decay}
+        compat.adamw(self._masters, self._gradients, first, second, step, **settings)
         self._working.copy_(self._masters)
         self._gradients.zero_()
         return norm

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from workbench.engines.torch import compat
 from workbench.machine import cpu_features
 
 ACTIVATIONS = {
@@ -37,7 +38,7 @@ def multiply(x: Tensor, weight: Tensor, onto: Tensor | None = None) -> Tensor:
     if _HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and len(x) in _FEW_ROWS:
         # BLAS repacks the weight for every product, which in generation takes longer than the product itself.
         # With the operands swapped, oneDNN reads the weight once, where it lies.
-        product = torch.ops.mkldnn._linear_pointwise(weight, x.contiguous(), None, "none", [], "").T
+        product = compat.onednn_linear(weight, x.contiguous()).T
         return product.contiguous() if onto is None else onto.add_(product)
     return x @ weight.T if onto is None else onto.addmm_(x, weight.T)
 
@@ -52,23 +53,27 @@ def gate(both: Tensor, activation: str) -> Tensor:
     return ACTIVATIONS[activation][0](gates).mul_(ups)
 
 
-def gate_backward(both: Tensor, gradient: Tensor, activation: str) -> tuple[Tensor, Tensor]:
-    """`gate` once more, and the gradient of `both`. Overwrites its arguments."""
+def gate_backward(both: Tensor, grad_out: Tensor, activation: str) -> tuple[Tensor, Tensor]:
+    """`gate` once more, and the gradient of `both`, (tokens, 2 · width). Overwrites its arguments.
+
+    With out = f(gate) · up:  grad_gate = grad_out · up · df(gate),  and  grad_up = grad_out · f(gate).
+    """
     if both.is_cuda and activation == "silu" and has_liger():
         from liger_kernel.ops.swiglu import swiglu_fused_gate_up_backward
 
-        return gate(both, activation), swiglu_fused_gate_up_backward(both, gradient, in_place=True)
+        return gate(both, activation), swiglu_fused_gate_up_backward(both, grad_out, in_place=True)
     forward, backward = ACTIVATIONS[activation]
     gates, ups = both.chunk(2, dim=-1)
     active = forward(gates)
-    backward(gradient * ups, gates, grad_input=gates)
-    gradient.mul_(active)
+    backward(grad_out * ups, gates, grad_input=gates)
+    grad_out.mul_(active)
     active.mul_(ups)
-    ups.copy_(gradient)
+    ups.copy_(grad_out)
     return active, both
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    """x / √(mean(x²) + ε) · weight, over the last axis."""
     if x.device.type == "cpu" and x.dtype == torch.float32 and x.requires_grad and not weight.requires_grad:
         return _FrozenNorm.apply(x, weight, epsilon)
     return functional.rms_norm(x, weight.shape, weight, epsilon)
@@ -84,11 +89,12 @@ def rotate(queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor) -> tuple[Ten
     half = cos.shape[-1] // 2
     cos, sin = cos[:, None, :half], sin[:, None, :half]
     if not torch.is_grad_enabled():
-        return _turn(queries, cos, sin, 1), _turn(keys, cos, sin, 1)
+        return _rotated(queries, cos, sin, 1), _rotated(keys, cos, sin, 1)
     return _Rotate.apply(queries, cos, sin), _Rotate.apply(keys, cos, sin)
 
 
-def _turn(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
+def _rotated(x: Tensor, cos: Tensor, sin: Tensor, sign: int) -> Tensor:
+    """Each pair (x₁, x₂) from a head's two halves becomes (x₁ cos − x₂ sin, x₂ cos + x₁ sin), with sin times `sign`."""
     half, out = cos.shape[-1], x.new_empty(x.shape)
     first, second = x[..., :half], x[..., half : 2 * half]
     torch.mul(first, cos, out=out[..., :half]).addcmul_(second, sin, value=-sign)
@@ -102,16 +108,17 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         context.tables = cos, sin
-        return _turn(x, cos, sin, 1)
+        return _rotated(x, cos, sin, 1)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(context: Any, grad_out: Tensor) -> tuple[Tensor, None, None]:
+        """A rotation's transpose is the rotation by the opposite angle."""
         cos, sin = context.tables
-        return _turn(gradient, cos, sin, -1), None, None
+        return _rotated(grad_out, cos, sin, -1), None, None
 
 
 class _FrozenNorm(torch.autograd.Function):
-    """PyTorch's own has no fused kernel on the CPU, and takes twice the passes."""
+    """An RMS norm whose weight is not trained. PyTorch's has no fused kernel on the CPU, and takes twice the passes."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -120,8 +127,9 @@ class _FrozenNorm(torch.autograd.Function):
         return (x * scale).mul_(weight)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        x, weight, scale = context.saved_tensors
-        gradient = gradient * weight
-        along = torch.linalg.vecdot(gradient, x)[..., None] * scale.square() / x.shape[-1]
-        return gradient.addcmul_(x, along, value=-1).mul_(scale), None, None
+    def backward(context: Any, grad_out: Tensor) -> tuple[Tensor, None, None]:
+        """With s = 1 / √(mean(x²) + ε) and g = grad_out · weight:  grad_x = s · (g − x · s² · mean(g · x))."""
+        x, weight, scale = context.saved_tensors  # (..., width), (width,), (..., 1)
+        weighted = grad_out * weight
+        along = torch.linalg.vecdot(weighted, x)[..., None] * scale.square() / x.shape[-1]
+        return weighted.addcmul_(x, along, value=-1).mul_(scale), None, None

@@ -23,13 +23,15 @@ class Projection:
         self.sizes = [matrix_shape(layer)[0] for layer in layers]
         self._columns = [slice(*span) for span in pairwise(accumulate(self.sizes, initial=0))]
         self._adapters = adapters
-        self._own = [adapters.by_layer[layer] for layer in layers if layer in adapters.by_layer] if adapters else []
+        self._low_ranks = (
+            [adapters.by_layer[layer] for layer in layers if layer in adapters.by_layer] if adapters else []
+        )
         quantized = {isinstance(layer, QuantizedLinear) for layer in layers}
         self.fused = (
             adapters is not None  # else the layers themselves may be trained
             and len(quantized) == 1
-            and len(self._own) in (0, len(layers))
-            and not any(own.magnitude is not None or adapters.dropout for own in self._own)
+            and len(self._low_ranks) in (0, len(layers))
+            and not any(lora.magnitude is not None or adapters.dropout for lora in self._low_ranks)
         )
         self._weight = self._bias = None
         if self.fused and quantized == {False}:
@@ -53,7 +55,7 @@ class Projection:
         if self.activation:
             x = kernels.gate(x, self.activation)
         adapters, shape = self._adapters, (len(x), sum(self.sizes))
-        narrow = torch.mm(x, self._a.T) if self._own and adapters and adapters.enabled else None
+        narrow = torch.mm(x, self._a.T) if self._low_ranks and adapters and adapters.enabled else None
         if unread:
             return x.new_zeros(()).expand(shape), narrow
         # The bias and LoRA go first: the large product then adds to them for free, and rounds as it does without LoRA.
@@ -62,48 +64,54 @@ class Projection:
         else:
             out = self._bias.repeat(len(x), 1)
         if narrow is not None and adapters:
+            keep_bias = 0 if self._bias is None else 1
             for columns, ranks, b in self._parts:
-                out[:, columns].addmm_(narrow[:, ranks], b.T, beta=int(self._bias is not None), alpha=adapters.scale)
+                out[:, columns].addmm_(narrow[:, ranks], b.T, beta=keep_bias, alpha=adapters.scale)
         return kernels.multiply(x, self._matrix(), onto=out), narrow
 
-    def backward(self, x: Tensor, narrow: Tensor | None, gradient: Tensor) -> Tensor:
-        """The input's gradient. Those of A and B are added in place."""
+    def backward(self, x: Tensor, narrow: Tensor | None, grad_out: Tensor) -> Tensor:
+        """The input's gradient. Those of A and B are added in place.
+
+        out = x Wᵀ + scale · narrow Bᵀ,  where narrow = x Aᵀ      x (tokens, inputs), narrow (tokens, rank)
+        grad_narrow = scale · grad_out B                          grad_out (tokens, outputs), B (outputs, rank)
+        grad_B = scale · grad_outᵀ narrow,  grad_A = grad_narrowᵀ x,  grad_x = grad_out W + grad_narrow A
+        """
         if narrow is None or self._adapters is None:
-            result = gradient @ self._matrix()
+            grad_x = grad_out @ self._matrix()
         else:
-            scale, through_b = self._adapters.scale, torch.empty_like(narrow)
-            for (columns, ranks, b), own in zip(self._parts, self._own, strict=True):
-                part = gradient[:, columns]
-                through_b[:, ranks].addmm_(part, b, beta=0, alpha=scale)
+            scale, grad_narrow = self._adapters.scale, torch.empty_like(narrow)
+            for (columns, ranks, b), lora in zip(self._parts, self._low_ranks, strict=True):
+                part = grad_out[:, columns]
+                grad_narrow[:, ranks].addmm_(part, b, beta=0, alpha=scale)
                 if part.is_cpu:  # where a wide product takes half the time of a tall one
-                    own.b.grad.add_((narrow[:, ranks].T @ part).T, alpha=scale)
+                    lora.b.grad.add_((narrow[:, ranks].T @ part).T, alpha=scale)
                 else:
-                    own.b.grad.addmm_(part.T, narrow[:, ranks], alpha=scale)
-            result = torch.mm(through_b, self._a).addmm_(gradient, self._matrix())
+                    lora.b.grad.addmm_(part.T, narrow[:, ranks], alpha=scale)
+            grad_x = torch.mm(grad_narrow, self._a).addmm_(grad_out, self._matrix())
         if self.activation:
-            x, result = kernels.gate_backward(x, result, self.activation)
+            x, grad_x = kernels.gate_backward(x, grad_x, self.activation)
         if narrow is not None:
-            self._a_gradient.addmm_(through_b.T, x)
-        return result
+            self._a_gradient.addmm_(grad_narrow.T, x)
+        return grad_x
 
     @functools.cached_property
     def _parts(self) -> list[tuple[slice, slice, Tensor]]:
         """Each layer's columns of the output and of the narrowed input, and its B."""
-        rank = len(self._own[0].a)
+        rank = len(self._low_ranks[0].a)
         return [
-            (columns, slice(index * rank, (index + 1) * rank), own.b.detach())
-            for index, (columns, own) in enumerate(zip(self._columns, self._own, strict=True))
+            (columns, slice(index * rank, (index + 1) * rank), lora.b.detach())
+            for index, (columns, lora) in enumerate(zip(self._columns, self._low_ranks, strict=True))
         ]
 
     @functools.cached_property
     def _a(self) -> Tensor:
         assert self._adapters
-        return self._adapters.parameters.joined([own.a for own in self._own])
+        return self._adapters.parameters.joined([lora.a for lora in self._low_ranks])
 
     @functools.cached_property
     def _a_gradient(self) -> Tensor:
         assert self._adapters
-        return self._adapters.parameters.joined([own.a for own in self._own], gradients=True)
+        return self._adapters.parameters.joined([lora.a for lora in self._low_ranks], gradients=True)
 
     def _matrix(self) -> Tensor:
         if self._weight is not None:
@@ -124,6 +132,6 @@ class _Project(torch.autograd.Function):
         return out
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(context: Any, grad_out: Tensor) -> tuple[Tensor, None, None]:
         x, narrow = context.saved_tensors
-        return context.projection.backward(x, narrow, gradient), None, None
+        return context.projection.backward(x, narrow, grad_out), None, None

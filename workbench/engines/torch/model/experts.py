@@ -4,12 +4,11 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from transformers import modeling_utils
 
+from workbench.engines.torch import compat
 from workbench.engines.torch.model.quantized import QuantizedLinear, quantize
 
 # Each stacked tensor, and the layers that it holds for every expert, named as in a checkpoint.
@@ -27,8 +26,8 @@ class QuantizedExperts(nn.ModuleList):
         counts = chosen.flatten().bincount(minlength=len(self)).tolist()
         for expert, places in zip(self, order.split(counts), strict=True):
             if len(places):
-                own = x[rows := places // chosen.shape[1]]
-                result = expert.down_proj(self._activate(expert.gate_proj(own)) * expert.up_proj(own))
+                inputs = x[rows := places // chosen.shape[1]]
+                result = expert.down_proj(self._activate(expert.gate_proj(inputs)) * expert.up_proj(inputs))
                 out.index_add_(0, rows, (result * weights.flatten()[places, None]).to(x.dtype))
         return out
 
@@ -39,7 +38,7 @@ def quantizing_experts(bits: int) -> Iterator[Callable[[nn.Module], None]]:
     found: dict[nn.Module, dict[str, list[QuantizedLinear]]] = defaultdict(dict)
 
     def on_parameter(module: nn.Module, name: str, stack: nn.Parameter) -> None:
-        if name in _STACKED and getattr(stack, "_is_hf_initialized", False):  # that is, read from a file
+        if name in _STACKED and compat.was_read_from_a_file(stack):
             for kind, matrices in zip(_STACKED[name], stack.data.chunk(len(_STACKED[name]), dim=1), strict=True):
                 found[module][kind] = [quantize(matrix, bits) for matrix in matrices]
             stack.data = stack.new_zeros(()).expand(stack.shape)
@@ -47,10 +46,10 @@ def quantizing_experts(bits: int) -> Iterator[Callable[[nn.Module], None]]:
     def install(model: nn.Module) -> None:
         for name, module in list(model.named_modules()):
             if kinds := found.get(module):
-                experts = [nn.ModuleDict(zip(kinds, own, strict=True)) for own in zip(*kinds.values(), strict=True)]
+                experts = [
+                    nn.ModuleDict(zip(kinds, layers, strict=True)) for layers in zip(*kinds.values(), strict=True)
+                ]
                 model.set_submodule(name, QuantizedExperts(experts, module.act_fn))
 
-    # transformers would first claim a GPU's memory for all the stacks in 16 bits.
-    no_claim = mock.patch.object(modeling_utils, "caching_allocator_warmup", lambda *_: None)
-    with no_claim, nn.modules.module.register_module_parameter_registration_hook(on_parameter):
+    with compat.without_allocator_warmup(), nn.modules.module.register_module_parameter_registration_hook(on_parameter):
         yield install
