@@ -71,7 +71,7 @@ def test_a_private_push_never_lands_in_a_public_repository(hub, folder):
         ("two\nlines", "ada/tuned", "unusual characters"),
         (READ_TOKEN, "ada/tuned", "may not write there"),
         (TOKEN, "guests/tuned", "may not write there"),
-        (TOKEN, "a/b/c", "no repository name"),
+        (TOKEN, "a/b/c", "not a repository name"),
     ],
 )
 def test_a_refusal_is_explained_without_the_token(hub, folder, caplog, waits, token, repo, message):

@@ -100,7 +100,7 @@ def test_a_dataset_is_pushed_as_canonical_rows(hub, tmp_path, capsys):
     ("words", "message"),
     [
         (["--repo", "ada/x"], "either RUN or --data"),
-        (["nowhere"], "no repository name"),
+        (["nowhere"], "not a repository name"),
         (["nowhere", "--repo", "ada/x"], "is not a run"),
         (["--data", "pirate-chat", "--repo", "ada/x", "--format", "gguf"], "applies only to a run"),
         (["nowhere", "--repo", "ada/x", "--redact"], "applies only to a dataset"),
