@@ -166,7 +166,7 @@ def test_arrow_adds_no_null_keys(read_file):
     rows = [row("weather", city="Oslo"), row("price", symbol="X")]
     assert read_file("rows.parquet", parquet(rows)).good == read_file("rows.jsonl", jsonl(*rows)).good == rows
     pairs = [{"prompt": "a", "completion": "b"}, {"prompt": "c", "completion": None}]
-    assert read_file("pairs.parquet", parquet(pairs)).bad_places == [("empty response", "row 2")]
+    assert read_file("pairs.parquet", parquet(pairs)).bad_places == [("empty response", "record 2")]
 
 
 def test_a_text_is_one_row_until_it_is_very_long(read_file, monkeypatch):
@@ -196,7 +196,7 @@ def test_prose_is_not_taken_for_a_table_or_json(read_file, text):
         ("a.jsonl", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "no format"),
         ("a.pdf", "%PDF-1.7", "no format"),
         ("a.xls", b"\xd0\xcf\x11\xe0", "Office"),
-        ("a.yaml", "- text: x", "no known format"),
+        ("a.yaml", "- text: x", "not a known format"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "can't be read"),
         ("a.parquet", parquet(RECORDS)[:-20], "can't be read"),
         ("a.xlsx", SAME_ROWS["book.xlsx"][:-200], "can't be read"),

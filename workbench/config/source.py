@@ -73,6 +73,11 @@ class SourceConfig(LogConfig):
             ) from None
 
     @property
+    def is_mix(self) -> bool:
+        """Whether these options serve several sources, so that a column mapping may be meant for another."""
+        return False
+
+    @property
     def data_kind(self) -> str:
         """What the rows are read for. With "prompt", a row keeps its other columns, for reward functions."""
         return "supervised"

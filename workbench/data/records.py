@@ -6,7 +6,9 @@ import json
 import math
 import pkgutil
 import re
-from dataclasses import dataclass
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any
 
 from workbench.data.rows import Problem
@@ -24,6 +26,8 @@ _IMAGE = re.compile(
 
 @dataclass(frozen=True)
 class Record:
+    """One value of a file, such as a line of JSON or a row of a table, and its place."""
+
     value: Any
     where: str
 
@@ -39,8 +43,30 @@ class BadRow(Exception):
         return Problem(self.kind, where, self.what, self.fix)
 
 
-def notice(kind: str, where: str, what: str, fix: str) -> Problem:
-    return Problem(kind, where, what, fix, bad=False)
+@dataclass
+class Notes:
+    """Collects what is worth knowing about one record, while it becomes a row."""
+
+    ignored: frozenset[str] = frozenset()  # keys that the user wants left out, normalized
+    found: dict[tuple[str, str, str], None] = field(default_factory=dict)  # an ordered set
+    unused: dict[str, list[str]] = field(default_factory=dict)  # the names of "columns" and of "message keys"
+
+    def add(self, kind: str, what: str, fix: str) -> None:
+        self.found[kind, what, fix] = None
+
+
+def notice(kind: str, where: str, what: str, fix: str, count: int = 1, unit: str = "rows") -> Problem:
+    return Problem(kind, where, what, fix, False, count, unit)
+
+
+@contextmanager
+def malformed(kind: str, what: str) -> Iterator[None]:
+    """Lets a format's reader assume its format: a field that is missing or of another type makes a bad row."""
+    try:
+        yield
+    except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
+        cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else "a field has an unexpected value"
+        raise BadRow(kind, f"{what}: {cause}", "Repair or remove it.") from None
 
 
 def too_large() -> BadRow:

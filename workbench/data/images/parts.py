@@ -4,11 +4,21 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 Part = dict[str, Any]
-_LISTS = ("messages", "prompt", "chosen", "rejected")
+
+
+def is_labelled_reply(content: dict[str, Any]) -> bool:
+    """Whether it is a row for KTO. A row of prompts may have columns of the same names."""
+    return isinstance(content.get("completion"), list) and isinstance(content.get("label"), bool)
+
+
+def message_lists(content: dict[str, Any]) -> list[str]:
+    """The keys of a canonical row that hold messages."""
+    keys = [key for key in ("messages", "prompt", "chosen", "rejected") if key in content]
+    return [*keys, "completion"] if is_labelled_reply(content) else keys
 
 
 def messages_of(content: dict[str, Any]) -> list[dict[str, Any]]:
-    return [message for key in _LISTS for message in content.get(key, ())]
+    return [message for key in message_lists(content) for message in content[key]]
 
 
 def image_parts(messages: Iterable[dict[str, Any]]) -> list[Part]:
@@ -31,5 +41,5 @@ def written(content: dict[str, Any], keep: Callable[[str], str] = str) -> dict[s
     found = sources(messages_of(content))
     if not found:
         return content
-    lists = {key: list(map(bare, content[key])) for key in _LISTS if key in content}
+    lists = {key: list(map(bare, content[key])) for key in message_lists(content)}
     return content | lists | {"images": list(map(keep, found))}

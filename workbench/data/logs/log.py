@@ -91,7 +91,7 @@ def nested(value: Any, *keys: str) -> str:
 
 
 def messages_of(role: str, content: Any) -> list[Message]:
-    return from_parts(role, content, image="[{}]")
+    return from_parts(role, content, stand_in="[{}]")
 
 
 def text_of(content: Any) -> str:

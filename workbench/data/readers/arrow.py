@@ -33,4 +33,4 @@ def _records(batches: Iterable[Any], name: str) -> Iterator[Record | Problem]:
     rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="lossy"))
     for number, row in enumerate(rows, 1):
         # One schema for all rows gives every object the keys of all the others, as nulls.
-        yield record(row, f"{name}, row {number}", drop_nulls=True)
+        yield record(row, f"{name}, record {number}", drop_nulls=True)

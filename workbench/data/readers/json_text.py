@@ -74,7 +74,7 @@ class _Document:
                 continue
             count += 1
             shares_line = self.line == last_line or (in_array and not self.indent)
-            where = f"{self.name}, line {self.line}" + (f", row {count}" if shares_line else "")
+            where = f"{self.name}, line {self.line}" + (f", record {count}" if shares_line else "")
             last_line = self.line
             try:
                 yield record(self._value(), where)

@@ -7,10 +7,12 @@ from typing import Any
 from workbench.data.images.files import is_image_name
 from workbench.data.images.parts import Part, image_parts, messages_of
 from workbench.data.records import BadRow, excerpt
-from workbench.data.schemas import columns, tools
+from workbench.data.schemas import columns
+from workbench.data.schemas.cells import as_list
+from workbench.data.schemas.keys import normalize
 
 PLACEHOLDER = "<image>"
-_KEYS = ("image", "image_url", "source", "bytes", "data", "url", "path", "src", "value")
+_KEYS = ("image", "image_url", "source", "bytes", "data", "url", "path", "src", "value", "s3Location", "uri")
 _MARKED = re.compile(r"""<image>|type['"]: ?['"]image""")
 _BARE_BASE64 = re.compile(r"(iVBORw0KGg|/9j/|R0lGOD|UklGR)[\w+/=\s]{20}")
 
@@ -36,19 +38,19 @@ def set_apart(value: dict[str, Any], chosen: columns.Chosen) -> tuple[dict[str, 
     mapping = tuple(pair for pair in chosen if pair[0] != "images")
     column = next((name for name in names if _holds_images(value[name])), None)
     if names and not column:  # it is empty, or its names have no suffix, or it is about something else
-        named = columns.simple(names[0]) in ("images", "image") and _MARKED.search(repr(value))
+        named = normalize(names[0]) in ("images", "image") and _MARKED.search(repr(value))
         column = names[0] if named or mapping != chosen else None
     if column is None:
         return value, mapping, None
     rest, cell = {name: cell for name, cell in value.items() if name != column}, value[column] or []
     if cell and (caption := columns.caption_column(tuple(rest), mapping)):
-        rest |= {"prompt": PLACEHOLDER * len(tools.as_list(cell))}
+        rest |= {"prompt": PLACEHOLDER * len(as_list(cell))}
         mapping = (("response", caption),)
     return rest, mapping, cell
 
 
 def _holds_images(cell: Any) -> bool:
-    first = next(iter(tools.as_list(cell)), None)
+    first = next(iter(as_list(cell)), None)
     found = reference(first)
     embedded = found.startswith("data:") or (isinstance(first, dict) and bool(found))
     return embedded or is_image_name(found.partition("?")[0])
@@ -60,7 +62,7 @@ def attach(content: dict[str, Any], cell: Any, locate: Callable[[str], str]) -> 
     if cell and "text" in content:
         raise BadRow("images don't match", "a plain text can't have images", "Give a question and an answer.")
     if cell is not None:
-        _fill_places(messages, [image for image in tools.as_list(cell) if image not in (None, "")])
+        _fill_places(messages, [image for image in as_list(cell) if image not in (None, "")])
     for part in image_parts(messages):
         if not (given := part.pop("wanted", None) or part.get("image")):
             raise _mismatch(len(image_parts(messages)), 0)

@@ -1,61 +1,54 @@
-"""Tool definitions and tool calls, in OpenAI's, Anthropic's and ShareGPT's spellings."""
+"""Tool definitions and tool calls → their canonical form."""
 
-import ast
 import contextlib
-import warnings
 from typing import Any
 
-from workbench.data.records import BadRow, excerpt, parse_json, plain
+from workbench.data.records import BadRow, Notes, excerpt, parse_json
+from workbench.data.schemas.cells import as_list, decoded
+from workbench.data.schemas.registry import standardize
 
-_OTHER_SPELLINGS = ("input_schema", "inputSchema", "type", "cache_control")
+Tool = dict[str, Any]
+Call = dict[str, Any]
 
-
-def decoded(value: Any) -> Any:
-    """A list or object that was stored as a string: as JSON, or as pandas writes it to a CSV. Else the value itself."""
-    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
-        return value
-    with contextlib.suppress(ValueError):
-        return parse_json(value)
-    if len(value) < 2**20:  # Python's parser takes a hundred times the memory of its input
-        errors = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
-        with contextlib.suppress(*errors), warnings.catch_warnings(action="ignore"):
-            return plain(ast.literal_eval(value.strip()))
-    return value
+_SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
+_ARGUMENT_KEYS = ("arguments", "input", "parameters", "args")
 
 
-def as_list(value: Any) -> list[Any]:
-    value = decoded(value)
-    if value is None or value == "":
-        return []
-    return [decoded(one) for one in value] if isinstance(value, list) else [value]
+def definitions(value: Any) -> list[Tool]:
+    """Tools as chat templates take them, from any list of definitions that a shape knows."""
+    return [_definition(tool) for given in as_list(value) for tool in standardize("tool", given, Notes())]
 
 
-def definitions(value: Any) -> list[dict[str, Any]]:
-    tools = []
-    for tool in as_list(value):
-        given = _function(tool, "tool definition")
-        schema = given.get("parameters", given.get("input_schema", given.get("inputSchema")))
-        # Templates print a definition as it is, so the order of its keys is part of the prompt.
-        function = {"name": given["name"], "description": given.get("description"), "parameters": decoded(schema)}
-        function |= {key: one for key, one in given.items() if key not in (*function, *_OTHER_SPELLINGS)}
-        function = {key: one for key, one in function.items() if one is not None}
-        tools.append({"type": "function", "function": function})
-    return tools
+def _definition(tool: Any) -> Tool:
+    given = _function(tool, "tool definition")
+    schema = next((given[key] for key in _SCHEMA_KEYS if key in given), None)
+    # Templates print a definition as it is, so the order of its keys is part of the prompt.
+    function = {"name": given["name"], "description": given.get("description"), "parameters": decoded(schema)}
+    spelled_otherwise = (*function, *_SCHEMA_KEYS, "type", "cache_control")
+    function |= {key: item for key, item in given.items() if key not in spelled_otherwise}
+    return {"type": "function", "function": {key: item for key, item in function.items() if item is not None}}
 
 
-def calls(value: Any) -> list[dict[str, Any]]:
+def calls(value: Any) -> list[Call]:
+    """Canonical calls, with their arguments as an object."""
     found = []
     for given in as_list(value):
         function = _function(given, "tool call")
-        spellings = ("arguments", "input", "parameters", "args")
-        arguments = next((function[key] for key in spellings if function.get(key) is not None), None)
-        found.append(call(function["name"], parse_arguments(arguments), given.get("id")))
+        arguments = next((function[key] for key in _ARGUMENT_KEYS if function.get(key) is not None), None)
+        found.append(call(function["name"], parse_arguments(arguments), given.get("call_id") or given.get("id")))
     return found
 
 
-def call(name: str, arguments: dict[str, Any], identifier: Any = None) -> dict[str, Any]:
+def call(name: str, arguments: dict[str, Any], identifier: Any = None) -> Call:
     made = {"type": "function", "function": {"name": name, "arguments": arguments}}
     return {"id": str(identifier), **made} if identifier else made
+
+
+def is_call(value: Any) -> bool:
+    """Whether a value is a call and nothing else: a name with its arguments."""
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+        return False
+    return len(value.keys() & _ARGUMENT_KEYS) == 1 and value.keys() <= {"name", "id", "type", *_ARGUMENT_KEYS}
 
 
 def parse_arguments(given: Any) -> dict[str, Any]:

@@ -28,7 +28,7 @@ from workbench.data.sources.hub import list_hub
 from workbench.errors import InputError
 from workbench.progress import OnProgress, Progress, ignore
 
-READING_VERSION = 1  # raise it when the same file comes to give other rows, so that caches are rebuilt
+READING_VERSION = 2  # raise it when the same file comes to give other rows, so that caches are rebuilt
 _TELLING = 8  # this many records tell a log from other data
 
 Records = Iterator[Record | Problem]
@@ -166,7 +166,7 @@ def _rows(files: list[DataFile], options: SourceConfig, on_progress: OnProgress)
                 yield notice("file not read", file.name, "it lies among agent logs, but is none", "Give it on its own.")
             else:
                 empty, find = True, functools.partial(locate, beside=file.beside, fetch=options.fetch_images)
-                for item in schemas.to_rows(records, file.name, options, find):
+                for item in schemas.to_rows(records, options, find):
                     empty = False
                     yield item
                 if empty and len(files) > 1:
@@ -198,5 +198,5 @@ def _recognized(records: Records) -> tuple[type[Format] | None, Records]:
 
 
 def _records(file: DataFile, options: SourceConfig, report: Callable[[int], None] = lambda position: None) -> Records:
-    is_header = functools.partial(columns.is_header, chosen=columns.parse_mapping(options.columns))
+    is_header = functools.partial(columns.header_score, chosen=columns.Mapping.parse(options.columns).chosen)
     return readers.read_records(file, options, is_header, report)

@@ -1,7 +1,7 @@
 """SWE-agent: a `.traj` file, whose `history` holds the messages."""
 
 from workbench.data.logs.log import Event, Format, Log, logged_call, nested, result, said
-from workbench.data.schemas import tools
+from workbench.data.schemas.cells import decoded
 from workbench.data.schemas.messages import as_text
 
 
@@ -19,7 +19,7 @@ class SweAgent(Format):
         )
 
     def add(self, event: Event) -> None:
-        config = tools.decoded(event.get("replay_config"))
+        config = decoded(event.get("replay_config"))
         model = nested(config, "agent", "model", "name")
         project = nested(config, "problem_statement", "id") or as_text(event.get("environment"))
         for entry in event["history"]:
