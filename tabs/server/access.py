@@ -11,6 +11,7 @@ from workbench.config.settings import Settings, describe
 from workbench.config.train import TrainConfig
 from workbench.errors import InputError
 from workbench.models import model_code, model_folder
+from workbench.training.environments import environment_file
 from workbench.training.rewards import reward_file
 
 # A Hub id, or the name of a run, a sample or an imported dataset.
@@ -48,6 +49,12 @@ class Access:
             return given
         raise InputError(given, "a shared app runs no Python reward", _ask("Use a built-in one", "--allow-code"))
 
+    def environment(self, given: str) -> str:
+        """A shipped environment is for everyone, and a Python file only for those who may run code."""
+        if self.code or not environment_file(given):
+            return given
+        raise InputError(given, "a shared app runs no Python environment", _ask("Use a shipped one", "--allow-code"))
+
     def consent(self) -> None:
         """Before a model's own code is allowed to run."""
         if not self.code:
@@ -58,9 +65,11 @@ class Access:
         for reward in config.reward:
             if not reward.startswith("json:"):
                 self.reward(reward)
-        may_be_trusted = not self.code and model_code.trusted_models()
-        if may_be_trusted and model_code.is_trusted(config.model, model_folder(config.model, weights=False)):
-            self.consent()
+        self.environment(config.environment or "")
+        if not self.code and model_code.trusted_models():
+            for model in filter(None, (config.model, config.teacher)):
+                if model_code.is_trusted(model, model_folder(model, weights=False)):
+                    self.consent()
 
     def hub_token(self, typed: str | None) -> str | None:
         """The typed token, or None for the login on this machine."""
@@ -74,9 +83,9 @@ class Access:
         """Check every text that is not known to be harmless, so that a new setting is guarded from the start."""
         for name, setting in describe(type(config)).items():
             if setting.kind is str and not setting.choices and not setting.free_text:
-                check, value = self.reward if name == "reward" else self.source, getattr(config, name)
-                for one in value if setting.repeated else [value]:
-                    check(one)
+                check = {"reward": self.reward, "environment": self.environment}.get(name, self.source)
+                for text in setting.each(getattr(config, name)):
+                    check(text)
         if getattr(config, "fetch_images", False) and not self.paths:
             fix = _ask("Put the images into the upload", "--allow-paths")
             raise InputError("--fetch-images", "a shared app fetches no address from its machine", fix)

@@ -56,7 +56,7 @@ class _TrainForm:
         )
         self.preset = gr.Dropdown(list(PRESETS), label="Preset", interactive=True, allow_custom_value=True)
         with gr.Column(visible=False) as self.rewards:
-            form.add("reward")
+            form.add("reward", "environment")
             self.reward_trial = checks.RewardTrial()
         with Result(keeps_space=True) as self.reviewed:
             self.verdict = gr.HTML(elem_id="verdict", js_on_load=notices.SEND_FIX)
@@ -124,9 +124,9 @@ class _TrainForm:
         """What the form shows: the fields of another objective are hidden, and so don't count."""
         foreign = foreign_settings(values.get("objective", "sft"))
         config = self.page.config(TrainConfig, {name: values[name] for name in values.keys() - foreign})
-        if not config.data:
+        if not config.data and config.workload.needs_data:
             raise InputError("Data", "none is chosen", "Choose a sample, or bring your own in the Data tab.")
-        if config.objective == "grpo" and not config.reward:
+        if config.objective == "grpo" and not (config.reward or config.environment):
             raise InputError("Reward", "GRPO needs one", "Name one, such as final_number.")
         return config
 

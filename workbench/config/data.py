@@ -8,7 +8,7 @@ from workbench.config.settings import setting
 from workbench.config.source import SourceConfig
 from workbench.errors import InputError
 
-DataKind = Literal["supervised", "preference", "prompt"]
+DataKind = Literal["supervised", "preference", "unpaired", "prompt"]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 _CLASSES = {"mlx": "workbench.engines.mlx.engine:MlxEngine", "torch": "workbench.engines.torch.engine:TorchEngine"}
 
 
-def load_engine(config: EngineConfig, *, longest: int | None = None) -> Engine:
-    """An engine ready to train on sequences of up to `longest` tokens."""
+def load_engine(config: EngineConfig, *, longest: int | None = None, reserved: int = 0) -> Engine:
+    """An engine ready to train on sequences of up to `longest` tokens, leaving `reserved` bytes to another model."""
     config = _resolve(config)
     start = Path(config.start_from).expanduser() if config.start_from else None
     if start and is_adapter(start):
@@ -45,6 +45,7 @@ def load_engine(config: EngineConfig, *, longest: int | None = None) -> Engine:
         # The adapter is useless without the weights that it sits on, so those become its base model.
         engine = _load(config.replace(model=str(start.absolute())) if start else config)
         engine.attach(new_adapter(engine.linear_layers(), engine.config))
+    engine.reserved = reserved
     engine.prepare(longest or length_limit(config), trains=True)
     return engine
 
@@ -74,6 +75,11 @@ def load_for_inference(source: str | Path, engine: str = "auto", dtype: str = "a
     _attach(loaded, adapter, folder)
     loaded.prepare(length_limit(config))
     return loaded
+
+
+def load_frozen(config: EngineConfig) -> Engine:
+    """A model that only scores and samples, such as a teacher."""
+    return _load_frozen(_resolve(config))
 
 
 def base_weights(config: EngineConfig) -> Iterator[tuple[str, np.ndarray]]:

@@ -56,6 +56,7 @@ class BaseEngine(ABC):
     device: str
     worker = 0
     workers = 1
+    reserved = 0  # bytes of the memory limit that the plan leaves to another model
     plan: Plan
 
     def __init__(self, config: EngineConfig, folder: Path, model_config: dict[str, Any]) -> None:
@@ -155,11 +156,11 @@ class BaseEngine(ABC):
         if self.config.packing == "tree" and longest > (long_rope_threshold(self.model_config) or longest):
             log.warning("Packing without sharing: this model turns a prefix differently in long and short sequences.")
             self.config = self.config.replace(packing="flat")
-        self.plan = make_plan(self.config, self.architecture, longest, sharing)
+        self.plan = make_plan(self.config, self.architecture, longest, sharing, self.reserved)
         if self.config.packing != "off" and (reason := self._reason_against_fast_path(trains)):
             log.warning("Running one example at a time, which is slower but right: %s.", reason)
             self.config = self.config.replace(packing="off")
-            self.plan = make_plan(self.config, self.architecture, longest, sharing)
+            self.plan = make_plan(self.config, self.architecture, longest, sharing, self.reserved)
 
     def run_for_check(self, pack: Pack, fast: bool, backward: bool) -> check.Result:
         """The pack on one path, without dropout. It leaves no gradient behind."""

@@ -63,6 +63,11 @@ class Plan:
     ancestor_bytes: int = 0  # set aside for the keys, values and states of a depth-first traversal
 
     @property
+    def library_bytes(self) -> int:
+        """What the process takes before it holds any model."""
+        return self._habits.libraries
+
+    @property
     def room(self) -> float:
         return self.limit * _PLANNED_SHARE
 

@@ -163,11 +163,11 @@ class Estimate:
     plan: Plan
 
 
-def estimate(config: EngineConfig, longest: int, step_tokens: int | None = None) -> Estimate:
+def estimate(config: EngineConfig, longest: int, step_tokens: int | None = None, reserved: int = 0) -> Estimate:
     """The peak memory of training on sequences up to `longest`, in steps that compute up to `step_tokens`."""
     engine = choose_engine(config.engine)
     config = config.replace(engine=engine, dtype=choose_dtype(config.dtype, engine))
-    plan = make_plan(config, Architecture.from_config(model_config(config.model)), longest)
+    plan = make_plan(config, Architecture.from_config(model_config(config.model)), longest, reserved=reserved)
     tokens = max(longest, min(plan.pack_tokens, step_tokens or plan.pack_tokens))
     if plan.depth_first:
         count, rest = divmod(tokens, longest)
@@ -175,3 +175,9 @@ def estimate(config: EngineConfig, longest: int, step_tokens: int | None = None)
     else:
         peak = plan.peak(longest if plan.plain else tokens)
     return Estimate(peak, plan.limit, plan.trainable_parameters, plan)
+
+
+def frozen_bytes(config: EngineConfig, longest: int) -> int:
+    """What a model that only scores adds to a process. It needs a little less than if its last layer were trained."""
+    barely_trained = estimate(config.replace(rank=1, layers=1, recompute="all"), longest)
+    return barely_trained.bytes - barely_trained.plan.library_bytes

@@ -17,21 +17,26 @@ Result = TypeVar("Result")
 
 @legacy.old_attribute("metrics", "figures")
 class Batch:
-    """`examples` are those of the whole step, on every rank; `packs` are this rank's part.
+    """`examples` are those of the whole step, on every rank; this rank takes those in `computed`, as `packs`.
 
-    Examples in `idle` count in the step's size but add nothing to its loss, so they are not computed.
+    Examples in `idle` count in the step's size but add nothing to its loss, so they are not computed. Unless they
+    are `shared_out`, the examples are this rank's alone.
     """
 
     def __init__(
-        self, engine: Engine, examples: Sequence[Example], whole: bool = True, idle: Collection[Example] = ()
+        self,
+        engine: Engine,
+        examples: Sequence[Example],
+        whole: bool = True,
+        idle: Collection[Example] = (),
+        shared_out: bool = True,
     ) -> None:
         self.engine, self.examples, self._whole = engine, examples, whole
         self.trained_tokens = sum(example.trained_tokens for example in examples)
         self.metrics: dict[str, float] = {}  # what the objective found while preparing the batch
         self._share = engine.config.packing == "tree"
-        self._computed = self._part_of_rank(
-            [example for example in examples if example.trained_tokens and example not in idle]
-        )
+        needed = [example for example in examples if example.trained_tokens and example not in idle]
+        self.computed = self._part_of_rank(needed) if shared_out else needed
         self._cut()
 
     def over_packs(self, work: Callable[[list[Pack]], Result]) -> Result:
@@ -54,7 +59,7 @@ class Batch:
 
     def _cut(self) -> None:
         self._budget = self.engine.pack_tokens
-        packs = self.engine.make_packs(self._computed, self._whole)
+        packs = self.engine.make_packs(self.computed, self._whole)
         self.packs = [pack for pack in packs if len(pack.target_nodes)]
 
     def _part_of_rank(self, examples: list[Example]) -> Sequence[Example]:

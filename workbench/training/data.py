@@ -17,6 +17,7 @@ from workbench.progress import OnProgress, ignore
 from workbench.training.schedule import is_document
 
 _SHORTEST_PROMPT = 8
+_BLANK_STEPS = 100  # in an epoch without data
 
 
 class TrainingData(Protocol):
@@ -57,13 +58,29 @@ class OwnExamples:
         self.renderer = _start_renderer(config) or load_renderer(config)
 
     def row(self, example: Example) -> Row:
-        raise InputError("examples", "rewards need rows, not tokens", 'Pass rows such as {"prompt": [...]}.')
+        raise InputError("examples", "this objective needs rows, not tokens", 'Pass rows such as {"prompt": [...]}.')
+
+
+class BlankPrompts:
+    """Stands for the data of a run whose environment makes up each task in `reset`."""
+
+    def __init__(self, config: TrainConfig) -> None:
+        self.renderer = _start_renderer(config) or load_renderer(config)
+        blank = TokenSequence.prompt(self.renderer.prompt([{"role": "user", "content": ""}]))
+        tasks = [Example((blank,), row) for row in range(_BLANK_STEPS * config.batch_size + config.val_examples)]
+        self.validation, self.train = tasks[: config.val_examples], tasks[config.val_examples :]
+        self.longest, self.fingerprint = len(blank), self.renderer.fingerprint
+
+    def row(self, example: Example) -> Row:
+        return Row({"prompt": [{"role": "user", "content": ""}]}, f"task {example.row + 1}")
 
 
 def load_data(config: TrainConfig, on_progress: OnProgress = ignore) -> TrainingData:
     """Prepare the data that the settings name, and refuse what the run could not train on."""
     # The limit is resolved now, so that the settings' own rules refuse what doesn't suit it.
     limited = config.replace(max_length=_example_limit(config))
+    if not (config.data or config.workload.needs_data):
+        return BlankPrompts(config)
     data = prepare(limited, on_progress, _start_renderer(config))
     if config.curriculum_length and not any(map(is_document, _sequences(data.train))):
         raise InputError("--curriculum-length", "the data has no plain text, and replies can't be cut", "Drop it.")

@@ -14,9 +14,10 @@ from workbench.config.train import TrainConfig
 from workbench.data.examples import Example
 from workbench.data.packing import Pack
 from workbench.engines import load_engine
+from workbench.engines.planning import frozen_bytes
 from workbench.engines.protocol import Arrays, Engine
 from workbench.errors import Failure
-from workbench.models import model_folder
+from workbench.models import length_limit, model_folder
 from workbench.progress import OnProgress, Progress, ignore
 from workbench.training import schedule
 from workbench.training.batch import Batch
@@ -66,9 +67,14 @@ class Trainer:
         data = data or load_data(config, on_progress)
         objective = objective or make_objective(schedule.resolve(config, len(data.train)), data)
         model_folder(config.model, not config.from_scratch, on_progress)
+        workload, reserved = config.workload, 0
+        longest = workload.longest(data.longest, length_limit(config))
+        if workload.second_model:
+            model_folder(workload.second_model.model, True, on_progress)
+            reserved = frozen_bytes(workload.second_model, longest)
         on_progress(Progress("Loading the model"))
-        longest = data.longest + config.workload.new_tokens
-        return cls(config, load_engine(config, longest=longest), data.train, data.validation, data, objective)
+        engine = load_engine(config, longest=longest, reserved=reserved)
+        return cls(config, engine, data.train, data.validation, data, objective)
 
     def fit(self, callbacks: Sequence[Callback] = ()) -> None:
         """Train until the last step, or until stopped. The first rank calls the callbacks after each step."""

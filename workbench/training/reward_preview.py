@@ -12,11 +12,13 @@ from workbench.errors import InputError
 from workbench.progress import OnProgress, ignore
 from workbench.replies.answers import as_message
 from workbench.training.data import load_data
-from workbench.training.rewards import Reply, Rewards, prompt_text, reference
+from workbench.training.rewards import CHOICES, Reply, Rewards, prompt_text, reference
 
 
 @dataclass(frozen=True)
 class RewardPreview:
+    """What `try_rewards` found."""
+
     prompt: str
     reference: str  # empty where the row has none
     replies: list[dict[str, Any]]  # each with `reply`, its `reward`, and `rewards` by name
@@ -26,7 +28,11 @@ def try_rewards(
     config: TrainConfig, replies: Sequence[str] = (), row: int = 0, on_progress: OnProgress = ignore
 ) -> RewardPreview:
     """Score replies to one row's prompt just as training would. Without any, score the row's own answer."""
-    config = config.replace(objective="grpo", val_fraction=0, val_data=None, data_weights=(), patience=None)
+    config = config.replace(
+        objective="grpo", val_fraction=0, val_data=None, data_weights=(), patience=None, environment=None
+    )
+    if not config.reward:
+        raise InputError("--reward", "there is none to try", f"Give {CHOICES}.")
     rewards, data = Rewards(config), load_data(config, on_progress)
     if not 0 <= row < len(data.train):
         raise InputError("--row", f"there is no row {row}", f"Give 0 to {len(data.train) - 1}.")

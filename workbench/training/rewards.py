@@ -1,14 +1,9 @@
-"""Rewards for GRPO: the built-in ones, and a user's functions with TRL's signature."""
+"""What scores a rollout: built-in rewards, a user's functions with TRL's signature, and an environment's own."""
 
-import asyncio
 import functools
-import importlib.util
-import inspect
 import math
 import re
-import sys
-import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from types import SimpleNamespace
@@ -25,9 +20,13 @@ from workbench.data.schemas.messages import text_of
 from workbench.errors import InputError
 from workbench.replies import answers
 from workbench.storage import read_json_object
+from workbench.training.environments import Environment
+from workbench.training.user_code import Lost, UserCode, child
+from workbench.training.user_code.child import Fault
 
 REFERENCE_COLUMNS = ("answer", "solution", "ground_truth", "reference")
-_CHOICES = "exact_match, final_number, regex:PATTERN, json, json:SCHEMA_FILE, tool_call, length:N or FILE.py:FUNCTION"
+CHOICES = "exact_match, final_number, regex:PATTERN, json, json:SCHEMA_FILE, tool_call, length:N or FILE.py:FUNCTION"
+_CONTRACT = "It must return a finite number, or None, for each reply."
 
 
 def reward_file(spec: str) -> str | None:
@@ -40,9 +39,9 @@ def reward_file(spec: str) -> str | None:
 
 @dataclass(frozen=True, kw_only=True)
 class RewardConfig(CommonConfig):
-    """What scores a reply."""
+    """What scores a rollout."""
 
-    title = "GRPO"
+    title = "Rollouts"
 
     reward: tuple[str, ...] = setting(
         (),
@@ -51,6 +50,9 @@ class RewardConfig(CommonConfig):
         path=reward_file,
     )
     reward_weight: tuple[float, ...] = setting((), "A weight for each reward, in their order. Default: 1.")
+    reward_timeout: float = setting(
+        1800.0, "Seconds after which a Python reward that has not answered stops the run.", above=0, resume=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -61,45 +63,61 @@ class RewardConfig(CommonConfig):
 
 @dataclass(frozen=True)
 class Reply:
+    """What a reward sees of a rollout."""
+
     row: Row
-    text: str  # with its tags, without its stop token
-    tokens: Sequence[int]
+    text: str  # of the last turn: with its tags, without its stop token
+    tokens: Sequence[int]  # all that were sampled
+    messages: Sequence[dict[str, Any]] = ()  # in an environment: all turns after the prompt, with the tools' results
+    episode: int | None = None  # its place in that environment
 
 
 @dataclass(frozen=True)
 class Reward:
+    """One column of the scores."""
+
     name: str
-    score: Callable[[Sequence[Reply]], Any]
+    score: Callable[[Sequence[Reply]], Sequence[float | None]]
     needs_reference: bool = False
 
 
 class Rewards:
-    """The run's rewards, with their weights."""
+    """The run's rewards, with their weights. An environment's own comes last, with a weight of 1."""
 
-    def __init__(self, config: RewardConfig) -> None:
-        self.config = config
+    def __init__(
+        self, config: RewardConfig, code: UserCode | None = None, environment: Environment | None = None
+    ) -> None:
         self.trainer_state = SimpleNamespace(global_step=0, max_steps=0)
         self.logged: dict[str, float] = {}  # what the functions gave to `log_metric`
-        if not self.config.reward:
-            raise InputError("--reward", "GRPO needs a reward", f"Give {_CHOICES}.")
-        self._rewards = [self._load(spec) for spec in self.config.reward]
+        self._code, self._seconds = code or UserCode(), config.reward_timeout
+        self._rewards = [self._load(spec) for spec in config.reward]
+        self._weights = list(config.reward_weight or [1.0] * len(config.reward))
+        if environment and environment.has_reward:
+            self._rewards.append(Reward(environment.name, lambda replies: environment.rewards(_episodes(replies))))
+            self._weights.append(1.0)
         names = [reward.name for reward in self._rewards]
         self.names = [name if names.count(name) == 1 else f"{name}_{place}" for place, name in enumerate(names, 1)]
 
-    def check_row(self, row: Row) -> None:
+    def check_rows(self, rows: Iterable[Row]) -> None:
+        """Refuse the first row that lacks what a built-in reward compares with."""
         if any(reward.needs_reference for reward in self._rewards):
-            reference(row)
+            for row in rows:
+                reference(row)
 
     def score(self, replies: Sequence[Reply]) -> np.ndarray:
-        """A row for each reply and a column for each reward. NaN stands for None: the reward doesn't apply."""
-        return np.stack([_checked(reward, replies) for reward in self._rewards], axis=1)
+        """(replies, rewards). NaN stands for None: the reward doesn't apply."""
+        scores = np.zeros((len(replies), len(self._rewards)))
+        for column, reward in enumerate(self._rewards if replies else ()):
+            scores[:, column] = _checked(reward, replies)
+        return scores
 
     def total(self, scores: np.ndarray) -> np.ndarray:
-        """The weighted sums; NaN where no reward applies."""
-        sums = np.nansum(scores * np.array(self.config.reward_weight or 1.0), axis=1)
-        return np.where(np.isnan(scores).all(axis=1), np.nan, sums)
+        """Each reply's weighted sum; NaN where no reward applies."""
+        return np.where(np.isnan(scores).all(axis=1), np.nan, np.nansum(scores * self._weights, axis=1))
 
     def describe(self, replies: Sequence[Reply], scores: np.ndarray) -> list[dict[str, Any]]:
+        """For each reply, its text, its `reward` and its `rewards` by name, as JSON can hold them."""
+
         def plain(value: float) -> float | None:
             return None if math.isnan(value) else float(value)
 
@@ -107,35 +125,29 @@ class Rewards:
             {
                 "reply": reply.text,
                 "reward": plain(total),
-                "rewards": dict(zip(self.names, map(plain, own), strict=True)),
+                "rewards": dict(zip(self.names, map(plain, row), strict=True)),
             }
-            for reply, own, total in zip(replies, scores, self.total(scores), strict=True)
+            for reply, row, total in zip(replies, scores, self.total(scores), strict=True)
         ]
 
     def _load(self, spec: str) -> Reward:
-        file = reward_file(spec)
-        if file is None or spec.startswith("json:"):
+        if reward_file(spec) is None or spec.startswith("json:"):
             return _built_in(spec)
-        name = spec.rpartition(":")[2]
-        function = _import_function(Path(file), name)
-        return Reward(name, lambda replies: self._call_as_trl(function, replies))
+        self._code.load(spec, "function", self._seconds, f"Give {CHOICES}.")
+        return Reward(spec.rpartition(":")[2], functools.partial(self._call_as_trl, spec))
 
-    def _call_as_trl(self, function: Callable[..., Any], replies: Sequence[Reply]) -> Any:
+    def _call_as_trl(self, spec: str, replies: Sequence[Reply]) -> list[float | None]:
         opened = functools.cache(open_image)  # once for a group
         rows = [_as_in_trl(reply, opened) for reply in replies]
-        offered = {name: [row.get(name) for row in rows] for name in {name for row in rows for name in row}} | {
-            "trainer_state": self.trainer_state,
-            "log_metric": lambda name, value: self.logged.update({f"reward/{name}": float(value)}),
-            "log_extra": lambda column, values: None,
-        }
-        taken = inspect.signature(function).parameters
-        if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values()):
-            offered = {name: value for name, value in offered.items() if name in taken}
-        result = function(**offered)
-        return asyncio.run(result) if inspect.iscoroutine(result) else result
+        columns: dict[str, Any] = {name: [row.get(name) for row in rows] for name in set().union(*rows)}
+        columns["trainer_state"] = self.trainer_state
+        values, logged = self._code.call(child.call_reward, spec, columns, _episodes(replies) or None, self._seconds)
+        self.logged |= {f"reward/{name}": value for name, value in logged.items()}
+        return values
 
 
 def reference(row: Row) -> Any:
+    """The answer that built-in rewards compare replies with."""
     for name in REFERENCE_COLUMNS:
         if row.content.get(name) is not None:
             return row.content[name]
@@ -147,15 +159,22 @@ def prompt_text(row: Row) -> str:
     return text_of(row.content["prompt"][-1].get("content") or "")
 
 
+def _episodes(replies: Sequence[Reply]) -> list[int]:
+    return [reply.episode for reply in replies if reply.episode is not None]
+
+
 def _as_in_trl(reply: Reply, opened: Callable[[str], Any]) -> dict[str, Any]:
     """One entry of each of a function's arguments. A prompt that was given as text stays text, as does its reply."""
     columns: dict[str, Any] = reply.row.content | {"completion_ids": reply.tokens}
-    prompt, completion = columns.pop("prompt"), [{"role": "assistant", "content": reply.text}]
+    prompt = columns.pop("prompt")
     if shown := list(map(opened, images.sources(prompt))):
         columns |= {"images": shown, "image": shown[0]}
-    if columns.pop("prompt_is_text", False):
+    if columns.pop("prompt_is_text", False) and not reply.messages:
         return columns | {"prompts": prompt_text(reply.row), "completions": reply.text}
-    return columns | {"prompts": prompt, "completions": completion}
+    return columns | {
+        "prompts": prompt,
+        "completions": reply.messages or [{"role": "assistant", "content": reply.text}],
+    }
 
 
 def _built_in(spec: str) -> Reward:
@@ -186,7 +205,7 @@ def _built_in(spec: str) -> Reward:
         case "length", _ if re.fullmatch(r"([1-9]\d{0,8})?", argument):
             size = int(argument or 100)
             return alone(lambda text: size / (size + abs(len(text) - size)))
-    raise InputError("--reward", f"{spec!r} is not a reward", f"Give {_CHOICES}.")
+    raise InputError("--reward", f"{spec!r} is not a reward", f"Give {CHOICES}.")
 
 
 def _compile(pattern: str) -> re.Pattern[str]:
@@ -207,41 +226,26 @@ def _read_schema(path: Path) -> dict[str, Any]:
     return schema
 
 
-def _import_function(path: Path, name: str) -> Callable[..., Any]:
-    spec = importlib.util.spec_from_file_location(f"reward_{uuid.uuid4().hex}", path)
-    if not (path.is_file() and spec and spec.loader):
-        raise InputError(path, "is not a Python file", f"Give {_CHOICES}.")
-    if str(path.parent) not in sys.path:  # it may import its neighbours, as a script may
-        sys.path.append(str(path.parent))
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except (Exception, SystemExit) as error:
-        raise InputError(path, f"can't be imported ({type(error).__name__}: {error})", "Repair the file.") from None
-    if not callable(getattr(module, name, None)):
-        raise InputError(path, f"has no function {name!r}", "Check the name after the colon.")
-    return getattr(module, name)
-
-
 def _checked(reward: Reward, replies: Sequence[Reply]) -> np.ndarray:
-    def fault(row: Row, what: str) -> InputError:
-        fix = "It must return a finite number, or None, for each reply. Repair it, then resume."
+    """The reward's values, or an `InputError` that names the reward and the row."""
+
+    def error(row: Row, what: str, fix: str = f"{_CONTRACT} Repair it, then resume.") -> InputError:
         return InputError(row.where, f"the reward {reward.name} {what}", fix)
 
+    rows = dict.fromkeys(reply.row.where for reply in replies)
+    among = "" if len(rows) == 1 else f" on the batch of {len(rows)} rows that starts here"
     try:
-        values = [None if value is None else float(value) for value in reward.score(replies)]
-    except InputError:
-        raise
-    except Exception as error:
-        rows = {reply.row.where: reply.row for reply in replies}
+        values = reward.score(replies)
+    except Lost as lost:
+        raise error(replies[0].row, f"{lost}{among}", lost.fix) from None
+    except Fault as fault:
         if len(rows) > 1:  # ask row by row, to name the one at fault
             for where in rows:
                 _checked(reward, [reply for reply in replies if reply.row.where == where])
-        among = "" if len(rows) == 1 else f" on the batch of {len(rows)} rows that starts here"
-        raise fault(replies[0].row, f"raised {type(error).__name__}: {error}{among}") from error
+        raise error(replies[0].row, f"{fault}{among}") from None
     if len(values) != len(replies):
-        raise fault(replies[0].row, f"returned {len(values)} values for {len(replies)} replies")
+        raise error(replies[0].row, f"returned {len(values)} values for {len(replies)} replies")
     for reply, value in zip(replies, values, strict=True):
         if value is not None and not math.isfinite(value):
-            raise fault(reply.row, "returned NaN" if math.isnan(value) else f"returned {value}")
+            raise error(reply.row, "returned NaN" if math.isnan(value) else f"returned {value}")
     return np.array(values, float)

@@ -12,7 +12,7 @@ from workbench import units
 from workbench.config.settings import flag
 from workbench.config.train import TrainConfig
 from workbench.engines.memory import memory_limit
-from workbench.engines.planning import Estimate, estimate
+from workbench.engines.planning import Estimate, estimate, frozen_bytes
 from workbench.errors import InputError
 from workbench.machine import GIB, choose_dtype, choose_engine, this_machine
 from workbench.models import length_limit, model_folder
@@ -94,8 +94,9 @@ def _estimate(config: TrainConfig, longest: int, step_tokens: int | None = None)
     sharing = 1 if this_machine().device == "cuda" and not this_machine().on_cpu(engine) else config.workers
     limit = memory_limit(config.replace(engine=engine))
     tokens = (step_tokens or _sequences_in_a_step(config) * longest) // config.workers
-    per_rank = estimate(config.replace(memory_limit=limit / sharing / GIB), longest, tokens)
-    needed = per_rank.bytes
+    second = frozen_bytes(model, longest) if (model := config.workload.second_model) else 0
+    per_rank = estimate(config.replace(memory_limit=limit / sharing / GIB), longest, tokens, reserved=second)
+    needed = per_rank.bytes + second
     if config.method == "full" and config.workload.needs_reference:  # a second copy of the model
         needed += per_rank.trainable_parameters * (2 if per_rank.plan.config.dtype == "bfloat16" else 4)
     return dataclasses.replace(per_rank, bytes=needed * sharing, limit=limit)
@@ -132,6 +133,8 @@ def remedies_within(config: TrainConfig, longest: int, limit: float) -> Iterator
     shorter = shortened("Cut at {:,} tokens", lean)
     if fewer and options[-1].memory > limit:
         shorter += shortened("4 bits, and cut at {:,} tokens", smaller | {"bits": 4})
+    if config.workload.second_model and config.teacher_bits != 4:
+        options.append(remedy("Hold the teacher in 4 bits", lean | {"teacher_bits": 4}))
     yield from (option for option in options + shorter if option.memory <= limit)
 
 

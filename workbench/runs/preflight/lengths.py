@@ -38,7 +38,7 @@ def guess_lengths(config: TrainConfig, limit: int) -> Lengths:
     with suppress(InputError, OSError):  # preparing the data reports what is wrong with it
         if all(Path(source).expanduser().exists() or library.find(source) for source in config.data):
             samples = [_sample(source, options, sources.fingerprint(source, options)) for source in config.data]
-            reply = config.workload.new_tokens
+            reply = config.workload.new_tokens + config.workload.tool_tokens
             processor = Processor.load(model_folder(config.model, weights=False), config.image_size)
             image = processor.most_tokens if processor else 0
             lengths = [min(limit, text + count * image + reply) for sample in samples for text, count in sample]

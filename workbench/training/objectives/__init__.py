@@ -13,6 +13,8 @@ _REGISTERED = (
     "sft.Sft",
     "dpo.Dpo",
     "grpo.Grpo",
+    "kto.Kto",
+    "distill.Distill",
 )
 _CLASSES = [pkgutil.resolve_name(f"{__name__}.{entry.replace('.', ':')}") for entry in _REGISTERED]
 OBJECTIVES: dict[str, type[Objective]] = {objective.name: objective for objective in _CLASSES}

@@ -10,6 +10,7 @@ import numpy as np
 from workbench import legacy
 from workbench.config.common import CommonConfig
 from workbench.config.data import DataKind
+from workbench.config.engine import EngineConfig
 from workbench.data.examples import Example
 from workbench.data.packing import Pack
 from workbench.engines.protocol import Arrays, Weights
@@ -41,8 +42,15 @@ class Workload:
     sequences: int = 1  # that are trained for each example of the data
     new_tokens: int = 0  # that are generated after an example, at most
     max_prompt_length: int | None = None  # if examples are to be shorter than what leaves room for those
+    tool_tokens: int = 0  # that an environment may add: its tools, their results and the later turns
     updates: int = 1  # optimizer steps on each batch
     needs_reference: bool = False  # the starting model is scored during the run: a second copy in full fine-tuning
+    second_model: EngineConfig | None = None  # a frozen one that is loaded beside the trained one
+    needs_data: bool = True  # False if an environment can make the prompts
+
+    def longest(self, example: int, limit: int) -> int:
+        """The most tokens that an example of this length can grow to."""
+        return max(example, min(limit, example + self.new_tokens + self.tool_tokens))
 
 
 @legacy.old_attribute("metric_names", "figures")

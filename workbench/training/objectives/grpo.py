@@ -1,20 +1,18 @@
-"""Group relative policy optimization: draw replies, score them, and move towards the better ones of each group."""
+"""Group relative policy optimization: make a group of rollouts for each prompt, and move towards its better ones."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from workbench.config.common import ReferenceConfig
 from workbench.config.settings import setting
-from workbench.data.examples import Example
-from workbench.engines.protocol import Engine, Sampling
+from workbench.data.examples import Example, TokenSequence
 from workbench.errors import InputError
+from workbench.training import rewards, rollouts
 from workbench.training.batch import Batch
-from workbench.training.generation import generate, sampling_seed, without_stop
 from workbench.training.objectives.base import Objective, Term, Workload, score_examples
-from workbench.training.rewards import Reply, RewardConfig, Rewards, prompt_text
+from workbench.training.rollouts import RolloutConfig, Rollouts, Trajectory
 
 if TYPE_CHECKING:
     from workbench.training.data import TrainingData
@@ -22,16 +20,12 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GrpoConfig(RewardConfig, ReferenceConfig):
+class GrpoConfig(RolloutConfig, ReferenceConfig):
     """The settings that GRPO reads."""
 
     title = "GRPO"
 
-    generations: int = setting(8, "Replies drawn for each prompt.", least=2, most=1024, sweep=True)
-    max_prompt_length: int | None = setting(
-        None, "Longest prompt in tokens. Default: what leaves room for the reply.", least=8
-    )
-    temperature: float = setting(1.0, "How freely replies are drawn.", above=0, sweep=True)
+    generations: int = setting(8, "Rollouts for each prompt.", least=2, most=1024, sweep=True)
     clip: float = setting(0.2, "How far a token's probability may move on one batch of replies.", above=0, sweep=True)
     updates: int = setting(1, "Optimizer steps on each batch of replies.", least=1)
     truncated: Literal["keep", "mask"] = setting("keep", "Train on replies that hit the limit, or mask them.")
@@ -39,13 +33,13 @@ class GrpoConfig(RewardConfig, ReferenceConfig):
 
 @dataclass(frozen=True, eq=False)
 class Rollout(Example):
-    """A prompt with one reply. The tree computes the prompt once for its group."""
+    """A trajectory's tokens. The tree computes the prompt once for its group."""
 
     advantage: float = 0.0
 
 
 class Grpo(Objective):
-    """A clipped policy gradient, in which a reply's advantage is its reward measured against its group's."""
+    """A clipped policy gradient, in which a rollout's advantage is its reward measured against its group's."""
 
     name, title, learns_from = "grpo", "GRPO", "rewards"
     settings = GrpoConfig
@@ -60,135 +54,102 @@ class Grpo(Objective):
             "lr": 3e-4,
         },
         "Rewards: answers that can be checked (GRPO)": {"reward": ("final_number",), "batch_size": 4},
+        "Tools: find and edit files, as in workspace-tasks (GRPO)": {
+            "environment": "workspace",
+            "max_turns": 4,
+            "max_new_tokens": 64,
+            "batch_size": 4,
+        },
     }
     headline = "reward"  # its loss says nothing about its progress
-    charts = {
-        "Reward": {"training": "reward", "validation": "val_reward"},
-        "Reply length": {"tokens": "completion_length"},
+    charts = rollouts.CHARTS | {
         "KL from the start": {"KL": "kl"},
         "Share of groups with equal rewards": {"share": "equal_groups"},
     }
 
     def __init__(self, config: GrpoConfig, data: "TrainingData | None" = None) -> None:
-        if data is None:
-            raise InputError("data", "GRPO needs rows and a tokenizer", "Pass what `prepare` returns.")
-        self.config, self.data, self.beta, self.updates = config, data, config.beta or 0.0, config.updates
+        self.config, self.beta, self.updates = config, config.beta or 0.0, config.updates
         self.metric_names = ("clipped", "kl") if self.beta else ("clipped",)
         self.linear = self.updates == 1 and not self.beta
-        self.rewards = Rewards(config)
-        self.rewards.check_row(data.row(data.train[0]))
-        self.latest: list[dict[str, Any]] = []  # the last batch's replies, to show
-        self._drawn: dict[Example, np.ndarray] = {}  # each reply's log-probabilities when it was drawn
+        self.rollouts = Rollouts(config, data)
+        if not self.rollouts.rewards.names:
+            fix = f"Give {rewards.CHOICES}, or an environment with `get_reward`."
+            raise InputError("--reward", "GRPO needs a reward", fix)
+        self._latest: list[dict[str, Any]] = []
+        self._when_sampled: dict[Example, np.ndarray] = {}  # each rollout's log-probabilities
         self._reference: dict[Example, list[np.ndarray]] = {}
 
     @classmethod
     def workload(cls, config: GrpoConfig) -> Workload:
-        return Workload(
-            config.generations, config.max_new_tokens, config.max_prompt_length, config.updates, bool(config.beta)
-        )
+        each = rollouts.rollout_workload(config)
+        return replace(each, sequences=config.generations, updates=config.updates, needs_reference=bool(config.beta))
 
     def on_model_loaded(self, trainer: "Trainer") -> None:
-        self.rewards.trainer_state.max_steps = trainer.steps
-
-    def latest_rollouts(self) -> list[dict[str, Any]]:
-        return self.latest
+        self.rollouts.attach(trainer)
 
     def prepare(self, batch: Batch, step: int) -> Batch:
-        self.rewards.trainer_state.global_step = step - 1
-        prompts = [prompt for prompt in batch.examples for _ in range(self.config.generations)]
-        replies = self._draw(batch.engine, batch.examples, self.config.generations, self.config.temperature, step)
-        scores = self._score(batch.engine, replies)
-        groups = self.rewards.total(scores).reshape(len(batch.examples), -1)
+        config = self.config
+        trajectories = self.rollouts.run(batch.engine, batch.examples, config.generations, config.temperature, step)
+        groups = self.rollouts.total_rewards(trajectories).reshape(-1, config.generations)  # (prompts, generations)
         advantages = group_advantages(groups)
-        self.latest = [
-            {"step": step, "row": prompt.row, "prompt": prompt_text(reply.row), **described}
-            | {"advantage": float(advantage), "truncated": self._is_truncated(reply.tokens)}
-            for prompt, reply, described, advantage in zip(
-                prompts, replies, self.rewards.describe(replies, scores), advantages.flat, strict=True
-            )
+        examples = list(map(self._example, trajectories, advantages.ravel().tolist()))
+        records = self.rollouts.describe(trajectories, step)
+        self._latest = [
+            record | {"advantage": example.advantage} for record, example in zip(records, examples, strict=True)
         ]
-        rollouts = self.batch_of(batch.engine, prompts, [reply.tokens for reply in replies], advantages.ravel())
-        spreads = np.ma.masked_invalid(groups).std(axis=1, ddof=1).filled(0)
-        rollouts.metrics = self._summary(replies, scores) | self.rewards.logged
-        rollouts.metrics |= {
-            "reward_std": float(spreads.mean()),
-            "equal_groups": float(np.mean(~advantages.any(axis=1))),
-        }
-        return rollouts
 
-    def batch_of(
-        self, engine: Engine, prompts: Sequence[Example], replies: Sequence[Sequence[int]], advantages: np.ndarray
-    ) -> Batch:
-        rollouts = []
-        for prompt, reply, advantage in zip(prompts, replies, advantages, strict=True):
-            trained = not (self.config.truncated == "mask" and self._is_truncated(reply))
-            rollouts.append(Rollout((prompt.sequences[0].followed_by(reply, trained),), prompt.row, float(advantage)))
-        # Without a KL term, a reply with no advantage has neither loss nor gradient.
-        batch = Batch(engine, rollouts, idle={one for one in rollouts if not (one.advantage or self.beta)})
-        self._drawn, self._reference = {}, score_examples(batch, reference=True) if self.beta else {}
-        return batch
+        # Without a KL term, a rollout with no advantage has neither loss nor gradient.
+        idle = set() if self.beta else {example for example in examples if not example.advantage}
+        prepared = Batch(batch.engine, examples, idle=idle)
+        prepared.metrics = self.rollouts.metrics(trajectories) | self.rollouts.rewards.logged
+        prepared.metrics["reward_std"] = float(np.ma.masked_invalid(groups).std(axis=1, ddof=1).filled(0).mean())
+        prepared.metrics["equal_groups"] = float(np.mean(~advantages.any(axis=1)))
+        self._when_sampled = {}
+        self._reference = score_examples(prepared, reference=True) if self.beta else {}
+        return prepared
 
     def term(self, example: Example, logprobs: list[np.ndarray], batch: Batch) -> Term:
         assert isinstance(example, Rollout)
-        now, advantage, share = logprobs[0], example.advantage, 1 / batch.trained_tokens
-        # The first update sees the model that drew the reply, so its pass serves for both.
-        ratio = np.exp(now - (self._drawn.setdefault(example, now) if self.updates > 1 else now))
+        now, advantage, share = np.concatenate(logprobs), example.advantage, 1 / batch.trained_tokens  # (tokens,)
+        # The first update sees the model that sampled, so its pass serves for both sides of the ratio.
+        then = now if self.linear else self._when_sampled.setdefault(example, now)
+
+        # With r = p / p_sampled, ∂r/∂log p = r, and A the advantage:
+        #   loss = -min(r · A, clip(r) · A)        -∂loss/∂log p = r · A, or 0 where the clipped side is the smaller
+        ratio = np.exp(now - then)
         bounded = np.clip(ratio, 1 - self.config.clip, 1 + self.config.clip)
         clipped = bounded * advantage < ratio * advantage
         loss = -advantage * np.where(clipped, bounded, ratio)
         weights = advantage * np.where(clipped, 0, ratio)
         metrics = {"clipped": share * clipped.sum()}
         if self.beta:
-            gap = self._reference[example][0] - now
-            kl = ratio * (np.exp(gap) - gap - 1)  # weighted by the ratio, so that its gradient is unbiased
-            loss, weights, metrics["kl"] = loss + self.beta * kl, weights + self.beta * ratio * gap, share * kl.sum()
-        return Term(share * loss.sum(), [share * weights], metrics)
+            # With g = log p_reference - log p. The factor r makes the estimate's gradient unbiased.
+            #   KL = r · (exp(g) - g - 1)          -∂KL/∂log p = r · g
+            gap = np.concatenate(self._reference[example]) - now
+            kl = ratio * (np.exp(gap) - gap - 1)
+            loss += self.beta * kl
+            weights += self.beta * ratio * gap
+            metrics["kl"] = share * kl.sum()
+        ends = np.cumsum([len(values) for values in logprobs])
+        return Term(share * loss.sum(), np.split(share * weights, ends[:-1]), metrics)
 
     def validate(self, batch: Batch) -> dict[str, float]:
-        """The reward of one greedy reply to each prompt. Its negative stands as the loss, so that lower is better."""
-        replies = self._draw(batch.engine, batch.examples, 1, 0.0, 0)
-        summary = self._summary(replies, self._score(batch.engine, replies))
-        return {"loss": 0 - summary["reward"], **summary}
+        """The reward of one greedy rollout for each prompt. Its negative is the loss, so that lower is better."""
+        metrics = self.rollouts.metrics(self.rollouts.run(batch.engine, batch.examples, 1, 0.0, 0))
+        return {"loss": 0 - metrics["reward"], **metrics}
 
-    def _draw(
-        self, engine: Engine, prompts: Sequence[Example], count: int, temperature: float, step: int
-    ) -> list[Reply]:
-        """Each worker draws for its share of the prompts, and then all know all replies."""
-        renderer, limit = self.data.renderer, self.config.max_new_tokens
-        seed = sampling_seed(self.config.seed, step, engine.worker)
-        sampling = Sampling(limit, temperature, stop_tokens=tuple(renderer.stop_tokens), seed=seed)
-        own = [place for place in range(len(prompts) * count) if place // count % engine.workers == engine.worker]
-        table = np.zeros((len(prompts) * count, limit), np.float32)  # one more than each token; zero is none
-        drawn = generate(engine, [prompts[place // count].sequences[0] for place in own], sampling)
-        for place, tokens in zip(own, drawn, strict=True):
-            table[place, : len(tokens)] = np.add(tokens, 1)
-        replies = [(line[line > 0] - 1).astype(int).tolist() for line in engine.sum_over_workers(table)]
-        rows = [self.data.row(prompt) for prompt in prompts]
-        return [
-            Reply(rows[place // count], renderer.decode(without_stop(tokens, sampling.stop_tokens)), tokens)
-            for place, tokens in enumerate(replies)
-        ]
+    def latest_rollouts(self) -> list[dict[str, Any]]:
+        return self._latest
 
-    def _score(self, engine: Engine, replies: list[Reply]) -> np.ndarray:
-        """Only the first worker runs the rewards: it is the one that can report their faults."""
-        shape = (len(replies), len(self.rewards.names))
-        scores = self.rewards.score(replies) if engine.worker == 0 else np.zeros(shape)
-        return engine.sum_over_workers(scores.astype(np.float32)).astype(float)
-
-    def _summary(self, replies: list[Reply], scores: np.ndarray) -> dict[str, float]:
-        means = np.ma.masked_invalid(np.column_stack([self.rewards.total(scores), scores])).mean(axis=0).filled(0)
-        return {
-            **dict(zip(["reward", *(f"reward/{name}" for name in self.rewards.names)], means.tolist(), strict=True)),
-            "completion_length": float(np.mean([len(reply.tokens) for reply in replies])),
-            "truncated": float(np.mean([self._is_truncated(reply.tokens) for reply in replies])),
-        }
-
-    def _is_truncated(self, reply: Sequence[int]) -> bool:
-        return reply[-1] not in self.data.renderer.stop_tokens
+    def _example(self, trajectory: Trajectory, advantage: float) -> Rollout:
+        sequences = trajectory.sequences
+        if trajectory.truncated and self.config.truncated == "mask":
+            sequences = [TokenSequence.prompt(sequence.tokens, sequence.images) for sequence in sequences]
+        return Rollout(tuple(sequences), trajectory.index, advantage)
 
 
-def group_advantages(rewards: np.ndarray) -> np.ndarray:
-    """Each row's rewards in its own standard deviations. Equal rewards, and replies without one, get zero."""
-    known = np.ma.masked_invalid(rewards)
+def group_advantages(groups: np.ndarray) -> np.ndarray:
+    """(reward - its group's mean) / its group's standard deviation. Equal rewards, and missing ones, get zero."""
+    known = np.ma.masked_invalid(groups)  # (prompts, generations)
     known -= known.max(axis=1, keepdims=True)  # so that equal rewards cancel exactly
     return ((known - known.mean(axis=1, keepdims=True)) / (known.std(axis=1, ddof=1, keepdims=True) + 1e-4)).filled(0)
