@@ -18,8 +18,15 @@ from workbench.data.tokenization.windows import Windows, documents, last_reply_o
 
 _LONGER = "Raise --max-length."
 _OTHER_TEMPLATE = "Change the row, or try --tool-format tags or another --chat-template."
-_ROWS = {"supervised": "a conversation or a text", "preference": "a preference pair", "prompt": "a prompt alone"}
-_OBJECTIVES = {"supervised": "sft", "preference": "dpo", "prompt": "grpo"}
+# For each kind of row: its name in messages, and the usual objective for it.
+_KINDS = {
+    "supervised": ("a conversation or a text", "sft"),
+    "preference": ("a preference pair", "dpo"),
+    "unpaired": ("a reply that is labelled good or bad", "kto"),
+    "prompt": ("a prompt alone", "grpo"),
+}
+# The answers that follow a row's prompt. Each becomes one sequence.
+_ANSWERS = {"preference": ("chosen", "rejected"), "unpaired": ("completion",)}
 
 
 @dataclass
@@ -33,7 +40,13 @@ class Tokenized:
 
 
 def kind_of(content: dict[str, Any]) -> DataKind:
-    return "preference" if "chosen" in content else "prompt" if "prompt" in content else "supervised"
+    """The kind of a canonical row, by its keys."""
+    if "chosen" in content:
+        return "preference"
+    if "prompt" not in content:
+        return "supervised"
+    is_labelled = isinstance(content.get("completion"), list) and isinstance(content.get("label"), bool)
+    return "unpaired" if is_labelled else "prompt"
 
 
 def check_kind(content: dict[str, Any], wanted: DataKind) -> None:
@@ -80,8 +93,8 @@ class RowTokenizer:
             result.note("placeholder as text", f"it has {PLACEHOLDER} but no image for it", 'List one in "images".')
         if self.kind == "prompt":
             return [self.renderer.lay_out_prompt(content["prompt"], tools)]
-        if self.kind == "preference":
-            return [self._lay_out_answer(result, side) for side in ("chosen", "rejected")]
+        if self.kind in _ANSWERS:
+            return [self._lay_out_answer(result, side) for side in _ANSWERS[self.kind]]
         if "messages" not in content:
             result.examples = [[piece] for piece in documents(self.renderer, content["text"], self.limit)]
             if not result.examples:
@@ -104,7 +117,11 @@ class RowTokenizer:
 
     def _as_trained(self, content: dict[str, Any]) -> dict[str, Any]:
         if self.config.reasoning == "drop":
-            lists = [key for key in ("messages", "prompt", "chosen", "rejected") if key in content]
+            lists = [
+                key
+                for key in ("messages", "prompt", "chosen", "rejected", *_ANSWERS.get(self.kind, ()))
+                if key in content
+            ]
             content = content | {key: [_without_reasoning(message) for message in content[key]] for key in lists}
         if self.kind == "prompt" and ("messages" in content or "chosen" in content):
             return _as_prompt(content)
@@ -117,12 +134,13 @@ class RowTokenizer:
         content = result.row.content
         replies = [message for message in content[side] if is_trained(message)]
         if not any(str(reply.get("content") or "").strip() or reply.get("tool_calls") for reply in replies):
-            raise BadRow("empty answer", f"its {side} answer is empty", "Write the answer, or remove the pair.")
+            what = "its completion is empty" if side == "completion" else f"its {side} answer is empty"
+            raise BadRow("empty answer", what, "Write the answer, or remove the row.")
         prompt = [message | {"weight": 0} if is_trained(message) else message for message in content["prompt"]]
         texts, changes = self.renderer.lay_out(prompt + content[side], content.get("tools"))
         if len(texts) > 1:
             raise Refusal("it rewrites earlier turns, so an answer of several replies is not one sequence")
-        if side == "chosen":
+        if side != "rejected":
             _note_changes(result, changes)
         return texts[0]
 
@@ -139,8 +157,8 @@ class RowTokenizer:
 
     def _conversations(self, content: dict[str, Any]) -> Iterable[list[Message]]:
         """The messages that each of a row's sequences in turn was made from."""
-        if self.kind == "preference":
-            return [content["prompt"] + content[side] for side in ("chosen", "rejected")]
+        if self.kind in _ANSWERS:
+            return [content["prompt"] + content[side] for side in _ANSWERS[self.kind]]
         return itertools.repeat(content["prompt" if self.kind == "prompt" else "messages"])
 
     def _cut_into_windows(self, result: Tokenized) -> None:
