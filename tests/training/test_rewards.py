@@ -68,10 +68,10 @@ async def by_level(prompts, completions, level, trainer_state, log_metric, **oth
     [
         ("exact", "is not a reward"),
         ("length:0", "is not a reward"),
-        ("regex:(", "no regular expression"),
+        ("regex:(", "not a regular expression"),
         ("json:missing.json", "can't be read"),
-        ("json:bad.json", "no JSON schema"),
-        ("missing.py:f", "no Python file"),
+        ("json:bad.json", "not a JSON schema"),
+        ("missing.py:f", "not a Python file"),
         ("broken.py:f", "SyntaxError"),
         ("mine.py:missing", "no function 'missing'"),
         ("mine.py:short", "line 7: the reward short returned 0 values for 1"),

@@ -109,7 +109,7 @@ class Pipeline:
                     result = Tokenized(result.row, problems=[problem])
                 check(result.problems, self._config)
                 writer.add_row(result, number, groups.setdefault(row.group, writer.rows) if row.group else -1, found)
-                replied = "completion" if self.tokenizer.kind == "unpaired" else "chosen"
+                replied = "completion" if self.row_tokenizer.kind == "unpaired" else "chosen"
                 messages = [*result.row.content.get("messages", ()), *result.row.content.get(replied, ())]
                 facts["reasoning_rows"] += any(message.get("reasoning_content") for message in messages)
                 facts["tool_rows"] += "tools" in row.content or any("tool_calls" in message for message in messages)

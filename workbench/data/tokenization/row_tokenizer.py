@@ -7,13 +7,14 @@ from typing import Any
 
 from workbench.config.data import DataConfig, DataKind
 from workbench.data.examples import TokenSequence
-from workbench.data.images.parts import messages_of
+from workbench.data.images.parts import is_labelled_reply, message_lists, messages_of
 from workbench.data.records import BadRow
 from workbench.data.render import Marked, Message, Refusal, Renderer
 from workbench.data.render.adapt import separate_reasoning
 from workbench.data.render.layout import is_trained
 from workbench.data.rows import Problem, Row
 from workbench.data.schemas.images import PLACEHOLDER
+from workbench.data.schemas.messages import untrained
 from workbench.data.tokenization.windows import Windows, documents, last_reply_only
 
 _LONGER = "Raise --max-length."
@@ -43,18 +44,24 @@ def kind_of(content: dict[str, Any]) -> DataKind:
     """The kind of a canonical row, by its keys."""
     if "chosen" in content:
         return "preference"
-    if "prompt" not in content:
-        return "supervised"
-    is_labelled = isinstance(content.get("completion"), list) and isinstance(content.get("label"), bool)
-    return "unpaired" if is_labelled else "prompt"
+    if is_labelled_reply(content):
+        return "unpaired"
+    return "prompt" if "prompt" in content else "supervised"
 
 
 def check_kind(content: dict[str, Any], wanted: DataKind) -> None:
-    """Raise `BadRow` unless the row can be trained as that kind. A conversation or a pair also gives a prompt."""
+    """Raise `BadRow` unless the row can be trained as that kind.
+
+    All but plain text also gives a prompt, and a labelled reply also gives a conversation.
+    """
     found = kind_of(content)
-    if found != wanted and not (wanted == "prompt" and ("messages" in content or "chosen" in content)):
-        what = f"it is {_ROWS[found]}, where {_ROWS[wanted]} is needed"
-        raise BadRow("another kind of row", what, f"Train such rows with --objective {_OBJECTIVES[found]}.")
+    if found == wanted or (found, wanted) == ("unpaired", "supervised"):
+        return
+    if wanted == "prompt" and ("messages" in content or "prompt" in content):
+        return
+    (given, objective), needed = _KINDS[found], _KINDS[wanted][0]
+    what = f"it is {given}, where {needed} is needed"
+    raise BadRow("another kind of row", what, f"Train such rows with --objective {objective}.")
 
 
 @dataclass(frozen=True)
@@ -95,6 +102,10 @@ class RowTokenizer:
             return [self.renderer.lay_out_prompt(content["prompt"], tools)]
         if self.kind in _ANSWERS:
             return [self._lay_out_answer(result, side) for side in _ANSWERS[self.kind]]
+        if is_labelled_reply(content):
+            what = "its reply is labelled bad, so it is left out"
+            result.note("bad reply left out", what, "To learn from bad replies too, use --objective kto.")
+            return []
         if "messages" not in content:
             result.examples = [[piece] for piece in documents(self.renderer, content["text"], self.limit)]
             if not result.examples:
@@ -117,15 +128,13 @@ class RowTokenizer:
 
     def _as_trained(self, content: dict[str, Any]) -> dict[str, Any]:
         if self.config.reasoning == "drop":
-            lists = [
-                key
-                for key in ("messages", "prompt", "chosen", "rejected", *_ANSWERS.get(self.kind, ()))
-                if key in content
-            ]
-            content = content | {key: [_without_reasoning(message) for message in content[key]] for key in lists}
+            content = content | {key: list(map(_without_reasoning, content[key])) for key in message_lists(content)}
         if self.kind == "prompt" and ("messages" in content or "chosen" in content):
             return _as_prompt(content)
         check_kind(content, self.kind)
+        if self.kind == "supervised" and is_labelled_reply(content) and content["label"]:
+            others = {key: value for key, value in content.items() if key not in ("prompt", "completion", "label")}
+            content = others | {"messages": untrained(content["prompt"]) + content["completion"]}
         if self.config.replies == "last" and "messages" in content:
             return content | {"messages": last_reply_only(content["messages"])}
         return content
@@ -136,8 +145,7 @@ class RowTokenizer:
         if not any(str(reply.get("content") or "").strip() or reply.get("tool_calls") for reply in replies):
             what = "its completion is empty" if side == "completion" else f"its {side} answer is empty"
             raise BadRow("empty answer", what, "Write the answer, or remove the row.")
-        prompt = [message | {"weight": 0} if is_trained(message) else message for message in content["prompt"]]
-        texts, changes = self.renderer.lay_out(prompt + content[side], content.get("tools"))
+        texts, changes = self.renderer.lay_out(untrained(content["prompt"]) + content[side], content.get("tools"))
         if len(texts) > 1:
             raise Refusal("it rewrites earlier turns, so an answer of several replies is not one sequence")
         if side != "rejected":
