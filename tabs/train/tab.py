@@ -10,12 +10,13 @@ import gradio as gr
 from tabs import compat
 from tabs.components import consent, notices, views
 from tabs.components.forms import Form
-from tabs.components.page import QUIET, Page, Values, handler, run_choices
+from tabs.components.page import QUIET, Page, Shown, Values, handler, run_choices
 from tabs.components.pickers import data_choices, hub_search, model_choices, model_picker
 from tabs.components.presets import for_objective, parsed, rate_for
 from tabs.components.results import Result
 from tabs.train import checks, live
 from workbench.config.command import as_command
+from workbench.config.files import read_config
 from workbench.config.presets import PRESETS, apply_preset, preset_of
 from workbench.config.settings import describe
 from workbench.config.train import TrainConfig, foreign_settings
@@ -73,7 +74,9 @@ class _TrainForm:
                 self.command = gr.HTML(elem_id="command")
             with gr.Row():
                 self.save = gr.Button("Save config", size="md")
-                self.load = gr.UploadButton("Load config", size="md", file_types=[".json"])
+                self.load = gr.UploadButton("Load config", size="md", file_types=[".json", ".yaml", ".yml"])
+            with Result() as self.loaded:
+                self.load_notices = gr.HTML(elem_id="load-notices")
             self.saved = gr.DownloadButton(visible="hidden")
 
     def _lay_out_advanced(self) -> None:
@@ -92,6 +95,7 @@ class _TrainForm:
         page, form = self.page, self.form
         whole = [page.settings, *form.widgets]
         self.reviewed.belongs_to(form.widgets)
+        self.loaded.belongs_to([form.fields["model"]])
         self.dry_trial.wire(self.dry_run, self.shown_config, form.widgets)
         self.reward_trial.wire(self.shown_config, form.widgets)
         # Where values are typed, `input` misses some edits, such as deleting and pasting.
@@ -109,7 +113,7 @@ class _TrainForm:
         notices.on_fix([view.state], self.retry_with, [view.picker], whole)
         self.found.input(self.use_model, [self.found, page.settings], whole, **QUIET)
         self.reset.click(self.start_afresh, page.settings, [*whole, self.name, self.after], **QUIET)
-        self.load.upload(handler(self.load_file), self.load, whole, **QUIET)
+        self.load.upload(handler(self.load_file), self.load, [*whole, self.load_notices, *self.loaded.outputs], **QUIET)
         self.save.click(handler(self.save_file), form.widgets, self.saved, **QUIET).success(
             None, self.saved, js=_DOWNLOAD
         )
@@ -192,8 +196,12 @@ class _TrainForm:
         # The event also comes when the keyboard only passes through the field.
         return self.show(apply_preset(name, values)) if name in PRESETS.keys() - {preset_of(values)} else gr.skip()
 
-    def load_file(self, file: str) -> list[Any]:
-        return self.show(TrainConfig.load(file).to_dict())
+    def load_file(self, file: str) -> Shown:
+        """Also says which keys of another tool's config were not carried over."""
+        config, left_out = read_config(file, local_files=self.page.access.paths)
+        updates = {self.page.settings: config.to_dict()} | self.form.updates(config.to_dict())
+        updates[self.load_notices] = views.note("\n".join(left_out), "warning") if left_out else ""
+        return updates | self.loaded.stamp(updates)
 
     def save_file(self, *shown: Any) -> str:
         config = self.shown_config(*shown)

@@ -1,3 +1,4 @@
+import re
 import shutil
 
 from playwright.sync_api import expect
@@ -37,6 +38,16 @@ def test_export_edit_and_push(trained, hub, open_app, workbench_home, monkeypatc
     expect(status).to_contain_text(f"Published privately at {hub.url}/lab/tuned")
     assert hub.repos["lab/tuned"].files["README.md"].endswith(b"My own words.")
     assert not any(TOKEN.encode() in file.read_bytes() for file in workbench_home.rglob("*") if file.is_file())
+
+    choose(page, "Format", "mlx-lm")
+    expect(status).to_be_hidden()
+    expect(page.locator("#publish-report")).to_be_hidden()
+    page.get_by_label("Verify").uncheck()
+    button(page, "Export and verify").click()
+    expect(page.get_by_text("Your edited card is kept")).to_be_visible()
+    assert card.input_value().endswith("My own words.")
+    button(page, "Use the new card instead").click()
+    expect(card).to_have_value(re.compile("mlx_lm"))
 
     page.get_by_label("A dataset").check()
     choose(page, "Dataset", "pirate-chat")

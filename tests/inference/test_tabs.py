@@ -54,7 +54,6 @@ def chat_about_images(page):
     expect(attached).to_have_count(0)
 
 
-@pytest.mark.thorough
 def test_chat_in_the_browser(taught, sighted, open_app):
     (taught.path / "config.json").touch()  # the newest run is chosen at first
     page = open_app("Chat", access=Access(paths=False))
@@ -123,7 +122,6 @@ def test_chat_in_the_browser(taught, sighted, open_app):
     audit(page)
 
 
-@pytest.mark.thorough
 def test_evaluation_in_the_browser(taught, open_app, tmp_path):
     page = open_app("Evaluate", "Chat", access=Access(paths=False))
     expect(page.get_by_label("Run", exact=True).first).to_have_value("taught")

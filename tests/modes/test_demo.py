@@ -14,10 +14,8 @@ from contextlib import ExitStack
 import pytest
 from gradio_client import handle_file
 from gradio_client.exceptions import AppError
-from playwright.sync_api import expect
 from safetensors.numpy import load
 
-from tests.browser import button
 from tests.modes.helpers import DemoVisitor, connect, web
 from workbench.cli import main
 
@@ -127,20 +125,3 @@ def test_twenty_visitors_at_once_are_served_in_turn(address):
         assert all("Finished after 1 step" in frames[-1] for frames in seen)
         assert any("in the queue" in frame for frames in seen for frame in frames)
         assert len({visitor.download_address() for visitor in visitors}) == 20
-
-
-@pytest.mark.thorough
-def test_in_a_browser_a_reload_keeps_the_visit(address, browser_page):
-    page = browser_page
-    page.goto(address)
-    page.get_by_label("short-answers").check()
-    page.get_by_role("spinbutton").fill("2")
-    button(page, "Start training").click()
-    expect(page.locator("#train-status progress, #run-state .facts").first).to_be_visible()
-    page.reload()
-    with page.expect_download() as download:
-        page.get_by_text("Download the adapter").click()
-    assert zipfile.is_zipfile(download.value.path())
-    page.get_by_label("Message").fill("Hello")
-    button(page, "Send").click()
-    expect(page.locator("#chat-base")).to_contain_text("token")

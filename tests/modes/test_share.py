@@ -116,7 +116,8 @@ def test_gradios_routes_serve_uploads_and_nothing_else(shared, client, owners):
             f"{Path(upload).parent}/{os.path.relpath(private, Path(upload).parent)}",
         ):
             assert visitor.get(f"file={str(path).replace('/', '%2F')}").status_code == 403
-        for route in (f"file={address}robots.txt", f"proxy={address}robots.txt", "deep_link?session_hash=1"):
+        unlisted = ("deep_link?session_hash=1", "openapi.json", "call/train", "../monitoring", "../runs")
+        for route in (f"file={address}robots.txt", f"proxy={address}robots.txt", *unlisted):
             assert visitor.get(route).text == "This app has no such page."
         by_address = {"path": f"{address}robots.txt", "meta": {"_type": "gradio.FileData"}}
         assert "downloads no file" in visitor.post("queue/join", json={"data": [by_address], "fn_index": 0}).text

@@ -71,7 +71,6 @@ def test_the_catalogues_cover_nothing_that_is_gone_and_keep_every_number(wanted)
 
 
 @pytest.mark.parametrize("locale", ["ja-JP"])
-@pytest.mark.thorough
 def test_the_page_speaks_the_browsers_language_and_leaves_the_users_words_alone(open_app):
     run = Run.create(TrainConfig(model="m", data=("d",)), name="Data")
     run.metrics_journal.append({"step": 1, "loss": 1, "tokens": 9, "seconds": 1, "peak_memory": 1})

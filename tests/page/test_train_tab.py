@@ -88,6 +88,48 @@ def test_the_form_names_its_blocker_and_shows_what_it_would_run(open_app, large_
     expect(command).to_have_text(f"workbench train --model {large_model} --data lighthouse-log --steps 30 --lr 0.0005")
 
 
+def test_each_blocker_offers_its_fix_and_no_verdict_outlasts_its_settings(open_app, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("tabs.launcher.default_model", lambda: str(tiny_model))
+    pairs = tmp_path / "pairs.jsonl"
+    pairs.write_text('{"prompt": "Why?", "chosen": "Because.", "rejected": "No."}\n' * 9)
+    page = open_app("Train")
+    verdict, start = page.locator("#verdict"), button(page, "Start training")
+    unfold(page, "Advanced")
+    for section in ("Training", "Speed and memory"):
+        unfold(page, section)
+    steps, rate, limit = (page.get_by_role("textbox", name=name) for name in ("Steps Opti", "Learning r", "Memory lim"))
+
+    button(page, "Dry run").click()
+    measured = page.get_by_text("Dry run. Fits")
+    expect(measured).to_be_visible()
+    steps.fill("50")
+    expect(measured).to_be_hidden()
+    expect(rate).to_have_value("0.0005")
+    choose(page, "Preset", "Preferences")
+    expect(rate).to_have_value("")
+    expect(verdict).to_contain_text("where a preference pair is needed")
+    button(page, "Set “Objective” to sft").click()
+
+    page.get_by_role("combobox", name="Data", exact=True).press("Backspace")
+    type_into(page, "Data", pairs)
+    expect(verdict).to_contain_text("pairs.jsonl, line 1: it is a preference pair")
+    page.wait_for_function("() => localStorage.train.includes('pairs.jsonl')")
+    page.reload()
+    expect(button(page, "Set “Objective” to dpo")).to_be_visible()
+    expect(start).to_be_disabled()
+    button(page, "Set “Objective” to dpo").click()
+    expect(page.get_by_text("Fits: about")).to_be_visible()
+    expect(start).to_be_enabled()
+
+    unfold(page, "Advanced")
+    unfold(page, "Speed and memory")
+    limit.fill("0.1")
+    expect(verdict).to_contain_text("“Memory limit” (under Speed and memory)")
+    assert "smaller model" not in verdict.inner_text()
+    page.get_by_role("button", name="Set “Memory limit” to").click()
+    expect(page.get_by_text("Fits: about")).to_be_visible()
+
+
 def test_the_live_view_keeps_its_zoom_and_its_place_in_the_log(open_app):
     run = Run.create(TrainConfig(model="m", data=("d",), objective="grpo", reward=("json",)))
 

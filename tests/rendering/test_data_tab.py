@@ -19,6 +19,9 @@ def test_from_a_flawed_upload_to_data_that_is_ready_to_train(open_app, model, tm
     )
     path.write_text(path.read_text() + "{broken\n")
     page = open_app("Data", "Train")
+    page.set_viewport_size({"width": 375, "height": 667})
+    expect(button(page, "Start with a sample")).to_be_in_viewport(ratio=1)
+    page.set_viewport_size({"width": 1280, "height": 900})
     row, summary, findings = (page.locator(f"#data-{name}") for name in ("row", "summary", "findings"))
     type_into(page, "Model", model)
     page.locator("#new-source input[type=file]").set_input_files(path)
@@ -43,6 +46,17 @@ def test_from_a_flawed_upload_to_data_that_is_ready_to_train(open_app, model, tm
     unfold(page, "Command and config file")
     expect(page.locator("#train")).to_contain_text("flawed")
     open_tab(page, "Data")
+    page.reload()
+    expect(summary).to_contain_text("To train on5")
+    unfold(page, "Keep or remove a set")
+    page.get_by_label("Name for the copy").fill("clean")
+    button(page, "Keep a copy").click()
+    expect(page.get_by_text("Kept as clean.")).to_be_visible()
+    expect(button(page, "Next: train on this")).to_be_visible()
+    unfold(page, "What is trained")
+    page.locator("#data").get_by_label("Max length").fill("500")  # not yet read, as the field still has the focus
+    for outdated in (summary, row, button(page, "Next: train on this"), page.get_by_text("Kept as clean.")):
+        expect(outdated).to_be_hidden()
 
     page.get_by_role("tab", name="Paste").click()
     page.get_by_label("Rows, a table or plain text").fill(json.dumps({"eins": "Wo?", "zwei": "In Köln."}))

@@ -18,7 +18,6 @@ def row(page, name):
     return page.locator("#runs-table tbody tr").filter(has=page.get_by_role("cell", name=name, exact=True))
 
 
-@pytest.mark.thorough
 def test_runs_are_compared_resumed_renamed_deleted_and_cloned(config, forked_queue, open_app):
     train_in_process(Run.create(config, name="done"))
     killed = Run.create(config.replace(rank=8, data="tool-calls"), name="cut-short")
@@ -54,7 +53,6 @@ def test_runs_are_compared_resumed_renamed_deleted_and_cloned(config, forked_que
     expect(page.locator("#verdict")).to_contain_text("16,384 parameters")
 
 
-@pytest.mark.thorough
 def test_a_sweep_and_a_comparison_start_from_the_train_tabs_settings(config, forked_queue, open_app, hub):
     Run.create(config, name="template")
     page = open_app("Runs", "Train")
