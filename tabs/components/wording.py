@@ -8,6 +8,7 @@ from typing import Any
 
 from tabs import compat
 from workbench.config.settings import Setting, Settings, describe
+from workbench.config.train import TrainConfig
 from workbench.errors import InputError
 from workbench.storage import PARTIAL
 
@@ -108,11 +109,15 @@ def _instruction(field: str, value: Any) -> str:
     return f"Clear {field}" if value is None else f"Set {field} to {value}"
 
 
-def _all_settings(group: type[Settings] = Settings) -> dict[str, Setting]:
-    found = dict(describe(group))
-    for subgroup in group.__subclasses__():
-        found = _all_settings(subgroup) | found
-    return found
+def _all_settings() -> dict[str, Setting]:
+    """Those of every group. Where two have the same name, training's counts."""
+    found: dict[str, Setting] = {}
+    groups = [Settings]
+    while groups:
+        group = groups.pop()
+        found |= describe(group)
+        groups += group.__subclasses__()
+    return found | describe(TrainConfig)
 
 
 def _without_temporary_folders(message: str) -> str:
