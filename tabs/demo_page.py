@@ -21,7 +21,7 @@ from workbench.public_names import public_name, without_paths
 
 _FRAME_SECONDS = 0.3
 # A frame may be denied storage; then the visit lasts until a reload.
-_OWN_KEY = """() => {
+_VISIT_KEY = """() => {
     const key = [...crypto.getRandomValues(new Uint8Array(16))].map(n => n.toString(16).padStart(2, "0")).join("");
     try { return localStorage.visit ??= key; } catch { return key; }
 }"""
@@ -78,7 +78,7 @@ class _DemoPage:
         # An action only joins a line. What comes of it is followed until the visitor's job has ended.
         shown = list(self.view(None))
         following = {"show_progress": "hidden", "concurrency_limit": None, "trigger_mode": "multiple"}
-        blocks.load(None, outputs=key, js=_OWN_KEY)
+        blocks.load(None, outputs=key, js=_VISIT_KEY)
         key.change(self.follow, key, shown, api_name="follow", **following)
 
         def on(events: list[Any], name: str, action: Callable[..., Any], *inputs: Any, **options: Any) -> None:
@@ -104,11 +104,11 @@ class _DemoPage:
     async def follow(self, key: str) -> AsyncIterator[dict[Any, Any]]:
         """Waits without a thread, as every visitor in a line is here at once. A visit's newest follower ends others."""
         sent: dict[Any, Any] = {}
-        visit, own = self.demo.find(key), object()
+        visit, follower = self.demo.find(key), object()
         if visit:
-            visit.follower = own
+            visit.follower = follower
         while True:
-            busy = visit and visit.busy and visit.follower is own
+            busy = visit and visit.busy and visit.follower is follower
             fresh = await asyncio.to_thread(self.view, visit)
             if changed := {widget: value for widget, value in fresh.items() if not busy or sent.get(widget) != value}:
                 yield {widget: gr.update(**value) for widget, value in changed.items()}
@@ -156,7 +156,7 @@ def _data(visit: Visit | None) -> str:
     report, row = (visit.report, visit.row) if visit else (None, None)
     if not (report and row):
         return views.note("Choose a sample, or upload conversations, questions and answers, or plain text.")
-    skipped = [f"{one['where']}: {one['what']}" for one in report["problems"] if one["bad"]][:5]
+    skipped = [f"{problem['where']}: {problem['what']}" for problem in report["problems"] if problem["bad"]][:5]
     note = views.note("\n".join([f"Bad rows left out: {report['bad_rows']:,}", *skipped]), "warning") if skipped else ""
     return data_views.summary(report) + note + data_views.row(row, 0)
 

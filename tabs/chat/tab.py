@@ -145,8 +145,8 @@ class _Chat:
         return self._state(dialogue)
 
     def _take_from_data(self, shown: Shown) -> Shown:
-        with Subprocess() as worker:
-            opening = worker.call("workbench.inference.opening:opening_of", self.source.read(shown))
+        with Subprocess() as subprocess:
+            opening = subprocess.call("workbench.inference.opening:opening_of", self.source.read(shown))
         return {
             self.system: opening.system,
             self.tools: json.dumps(opening.tools, indent=2, ensure_ascii=False) if opening.tools else "",
@@ -156,7 +156,7 @@ class _Chat:
         }
 
     def _setup(self, shown: Shown) -> Setup:
-        sampling, loading = (form.read([shown[one] for one in form.widgets]) for form in (self.sampling, self.loading))
+        sampling, loading = (form.read_from(shown) for form in (self.sampling, self.loading))
         return Setup(
             source=self.source.read(shown),
             loading=self.page.config(LoadSettings, loading),
@@ -171,7 +171,7 @@ class _Chat:
         ready = bool(answers) and not dialogue.busy
         calls = open_calls(dialogue.messages) if ready else []
         asks = [
-            f"The model calls {one['name']} with {json.dumps(one['arguments'], ensure_ascii=False)}" for one in calls
+            f"The model calls {call['name']} with {json.dumps(call['arguments'], ensure_ascii=False)}" for call in calls
         ]
         return {
             self.transcript: chat_views.transcript(dialogue),

@@ -36,7 +36,7 @@ def asked(by: str, text: str, attached: Sequence[Attachment] = ()) -> str:
 
 
 def images(attached: Sequence[Attachment]) -> str:
-    shown = (f'<img src="{escape(one.thumbnail)}" alt="{escape(Path(one.file).name)}">' for one in attached)
+    shown = (f'<img src="{escape(image.thumbnail)}" alt="{escape(Path(image.file).name)}">' for image in attached)
     return f'<div class="images">{"".join(shown)}</div>' if attached else ""
 
 
@@ -45,7 +45,7 @@ def card(by: str, text: str, about: str = "", kind: str = "", name: str = "", th
     reasoning, rest = split_reasoning(text)
     folded = ""
     if reasoning.strip():
-        unfolded = " open" * (thinking and not rest.strip())
+        unfolded = " open" if thinking and not rest.strip() else ""
         folded = f"<details{unfolded}><summary>Reasoning</summary>{_words(reasoning)}</details>"
     identity = f' id="{name}"' if name else ""
     body = f'<div class="by">{escape(by)}</div>{folded}{_words(rest)}<div class="about">{escape(about)}</div>'
@@ -72,7 +72,7 @@ def _turn(turn: Turn, latest: bool, writing: bool) -> str:
 
 
 def _about(reply: Reply, writing: bool) -> str:
-    facts = [f"{reply.tokens} token{'s' * (reply.tokens != 1)}"] if reply.tokens else []
+    facts = [views.counted(reply.tokens, "token")] if reply.tokens else []
     if reply.tokens > 1 and reply.seconds:
         facts.append(f"{(reply.tokens - 1) / reply.seconds:.0f} a second")
     if reply.finish != "stop":

@@ -41,6 +41,7 @@ class Form:
 
     @property
     def widgets(self) -> list[gr.components.Component]:
+        """The fields, in the order that `read` and `fill` use."""
         return list(self.fields.values())
 
     def read(self, shown: Sequence[Any]) -> dict[str, Any]:
@@ -84,7 +85,9 @@ def _field(setting: Setting) -> gr.components.Component:
     if setting.kind is bool:
         return gr.Checkbox(setting.default, **common)
     if setting.choices:
-        choices = [("none", "")] * setting.optional + [(str(choice), choice) for choice in setting.choices]
+        choices = [(str(choice), choice) for choice in setting.choices]
+        if setting.optional:
+            choices.insert(0, ("none", ""))
         return gr.Dropdown(choices, value=_as_choice(setting.default), multiselect=setting.repeated, **common)
     # Numbers are typed as text too: that allows 2e-4, and the settings give the message for a bad one.
     if setting.repeated:

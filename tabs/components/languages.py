@@ -26,16 +26,21 @@ def translate(blocks: gr.Blocks) -> gr.I18n:
     """Replace each text of the blocks that a catalogue holds by Gradio's marker, which the browser resolves."""
     languages = catalogues()
     english = {text: text for catalogue in languages.values() for text in catalogue}
-    i18n = gr.I18n(
-        **{name: {_KEY(text): own for text, own in one.items()} for name, one in {"en": english, **languages}.items()}
-    )
+    keyed = {
+        language: {_KEY(text): translation for text, translation in catalogue.items()}
+        for language, catalogue in {"en": english, **languages}.items()
+    }
+    i18n = gr.I18n(**keyed)
 
     def marked(text: str) -> str:
         return str(i18n(_KEY(text))) if text in english else text
 
     for block, name in _places(blocks):
         value = getattr(block, name)
-        setattr(block, name, [(marked(text), own) for text, own in value] if name == "choices" else marked(value))
+        if name == "choices":
+            block.choices = [(marked(text), choice) for text, choice in value]
+        else:
+            setattr(block, name, marked(value))
     return i18n
 
 
@@ -48,5 +53,7 @@ def texts(blocks: gr.Blocks) -> Iterator[str]:
 
 def _places(blocks: gr.Blocks) -> Iterator[tuple[Any, str]]:
     for block in compat.all_widgets(blocks):
-        names = ["label", "info", "placeholder", "choices", *["value"] * isinstance(block, gr.Button)]
+        names = ["label", "info", "placeholder", "choices"]
+        if isinstance(block, gr.Button):
+            names.append("value")
         yield from ((block, name) for name in names if getattr(block, name, None))

@@ -26,7 +26,7 @@ _SUGGESTED = {
 }
 _SHARE_FOR_WEIGHTS = 0.45
 _MOST_ON_A_CPU = 1  # larger ones may fit, but take days
-_WRITERS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
+_CAUSAL_MODELS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 _TASKS = ("text-generation", "image-text-to-text")
 _MOST_FOUND = 8
 
@@ -52,6 +52,7 @@ def hub_search() -> gr.Radio:
 
 
 def find_models(words: str) -> list[str]:
+    """The most downloaded language models on the Hub whose names hold these words."""
     try:
         found = list(HfApi().list_models(search=words.strip(), filter="safetensors", sort="downloads", limit=100))
     except Exception as error:  # the client raises its own errors, and those of its HTTP library
@@ -63,17 +64,22 @@ def find_models(words: str) -> list[str]:
 
 
 def data_choices() -> list[tuple[str, str]]:
-    return [(one.name + f"{ASIDE}sample" * one.sample, one.name) for one in all_sets()]
+    """The samples and the imported datasets, as a dropdown's choices."""
+    return [
+        (f"{dataset.name}{ASIDE}sample" if dataset.sample else dataset.name, dataset.name) for dataset in all_sets()
+    ]
 
 
 def model_choices() -> list[tuple[str, str]]:
+    """Suggestions that fit this machine, and the models that are downloaded, as a dropdown's choices."""
     machine = this_machine()
     room = machine.memory * _SHARE_FOR_WEIGHTS / 1e9
-    notes = {
-        model: ["images"] * ("VL" in model) + ["fits" if 2 * size <= room else "fits in 4 bits"]
-        for model, size in _SUGGESTED.items()
-        if 0.65 * size <= room and (machine.device != "cpu" or size <= _MOST_ON_A_CPU)
-    }
+    notes: dict[str, list[str]] = {}
+    for model, size in _SUGGESTED.items():
+        # A parameter takes 2 bytes in bf16, and about 0.65 in 4 bits.
+        if 0.65 * size <= room and (machine.device != "cpu" or size <= _MOST_ON_A_CPU):
+            notes[model] = ["images"] if "VL" in model else []
+            notes[model].append("fits" if 2 * size <= room else "fits in 4 bits")
     for model in _downloaded():
         notes.setdefault(model, []).append("downloaded")
     return [(model + ASIDE + ", ".join(words), model) for model, words in notes.items()]
@@ -83,5 +89,5 @@ def _downloaded() -> Iterator[str]:
     for folder in sorted(Path(constants.HF_HUB_CACHE).glob("models--*")):
         configs = [weights.with_name("config.json") for weights in folder.glob("snapshots/*/*.safetensors")]
         described = "".join(path.read_text(errors="replace") for path in set(configs) if path.is_file())
-        if any(kind in described for kind in _WRITERS):
+        if any(kind in described for kind in _CAUSAL_MODELS):
             yield folder.name.removeprefix("models--").replace("--", "/")

@@ -16,13 +16,13 @@ _MOST_REPLIES = 32
 
 def state(run: Run, status: Status, metrics: Sequence[Record], fixes: str = "") -> str:
     """The run's message or progress, then the buttons in `fixes`, then its latest metrics."""
-    recent, figures = metrics[-_RECENT_STEPS:], status.metrics
+    recent, latest = metrics[-_RECENT_STEPS:], status.metrics
     seconds = sum(line["seconds"] for line in recent)
     main = run.config.objective_class.headline
     tiles = {
         "Step": f"{status.step:,} of {status.steps:,}" if status.steps else None,
-        main.capitalize(): _rounded(figures.get(main)),
-        "Validation": _rounded(figures.get(f"val_{main}", figures.get(f"start_val_{main}"))),
+        main.capitalize(): _rounded(latest.get(main)),
+        "Validation": _rounded(latest.get(f"val_{main}", latest.get(f"start_val_{main}"))),
         "Tokens a second": f"{sum(line['tokens'] for line in recent) / seconds:,.0f}" if seconds else None,
         "Peak memory": units.size(max(line["peak_memory"] for line in recent)) if recent else None,
         "Time left": units.duration(status.seconds_left) if status.seconds_left else None,
@@ -31,6 +31,7 @@ def state(run: Run, status: Status, metrics: Sequence[Record], fixes: str = "") 
 
 
 def curves(run: Run, metrics: Sequence[Record]) -> str:
+    """A large chart of what the objective optimizes, and small ones of the other metrics."""
     if not metrics:
         return ""
     objective = run.config.objective_class
@@ -53,17 +54,18 @@ def curves(run: Run, metrics: Sequence[Record]) -> str:
 
 
 def replies(run: Run) -> str:
+    """The latest rollouts, and the replies to the sample prompts."""
     shown = ""
     if rollouts := run.rollouts()[:_MOST_REPLIES]:
-        prompts = [None, *(one["prompt"] for one in rollouts)]
+        prompts = [None, *(rollout["prompt"] for rollout in rollouts)]
         rows = (
-            [one["prompt"] if one["prompt"] != before else "", one["reply"], _rounded(one["reward"])]
-            for one, before in zip(rollouts, prompts, strict=False)
+            [rollout["prompt"] if rollout["prompt"] != before else "", rollout["reply"], _rounded(rollout["reward"])]
+            for rollout, before in zip(rollouts, prompts, strict=False)
         )
         shown += views.heading(f"Rollouts at step {rollouts[0]['step']}")
         shown += views.table(["Prompt", "Reply", "Reward"], rows)
     if samples := run.samples()[-_MOST_REPLIES:]:
-        rows = ([one["step"], one["prompt"], one["reply"]] for one in reversed(samples))
+        rows = ([sample["step"], sample["prompt"], sample["reply"]] for sample in reversed(samples))
         shown += views.heading("Sample replies") + views.table(["Step", "Prompt", "Reply"], rows)
     return shown
 
@@ -87,8 +89,10 @@ def _headline(run: Run, status: Status) -> str:
 def _phases(current: Phase | None) -> str:
     phases = get_args(Phase)
     now = phases.index(current) if current else -1
-    marks = ['class="past"'] * now + ['aria-current="step"'] * (now >= 0) + [""] * len(phases)
-    steps = (f"<span {mark}>{phase.capitalize()}</span>" for phase, mark in zip(phases, marks, strict=False))
+    steps = []
+    for number, phase in enumerate(phases):
+        mark = 'aria-current="step"' if number == now else 'class="past"' if number < now else ""
+        steps.append(f"<span {mark}>{phase.capitalize()}</span>")
     return f'<div class="phases">{"".join(steps)}</div>'
 
 

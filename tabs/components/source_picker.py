@@ -41,5 +41,6 @@ class SourcePicker:
         with suppress(InputError):  # an adapter or a model has none
             run = self._page.find_run(name)
             best = run.status().best_step
-            steps = [(f"Step {one.step}" + " · best" * (one.step == best), str(one.step)) for one in run.checkpoints()]
+            for step in (checkpoint.step for checkpoint in run.checkpoints()):
+                steps.append((f"Step {step} · best" if step == best else f"Step {step}", str(step)))
         return gr.Dropdown(choices=[("Result", ""), *steps], value=chosen if chosen in dict(steps).values() else "")

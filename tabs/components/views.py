@@ -34,26 +34,33 @@ def empty(text: str) -> str:
     return f'<p class="note hint empty" role="status">{escape(text)}</p>'
 
 
+def counted(number: int, noun: str) -> str:
+    """Plain text, such as "1 run" or "2 runs"."""
+    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def command(text: str) -> str:
     """One click selects all of it."""
     return f'<pre class="command">{escape(text)}</pre>'
 
 
 def heading(text: str) -> str:
+    """The title of a part of a tab."""
     return f'<h2 class="heading">{escape(text)}</h2>'
 
 
-def facts(figures: Mapping[str, object]) -> str:
-    """A row of tiles. Figures that are None are left out."""
+def facts(values: Mapping[str, object]) -> str:
+    """A row of tiles. Values that are None are left out."""
     tiles = (
         f"<div><dt>{escape(name)}</dt><dd>{escape(str(value))}</dd></div>"
-        for name, value in figures.items()
+        for name, value in values.items()
         if value is not None
     )
     return f'<dl class="facts">{"".join(tiles)}</dl>'
 
 
 def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """A table that scrolls, in which None is an empty cell."""
     head = "".join(f"<th>{escape(header)}</th>" for header in headers)
     body = "".join(
         "<tr>" + "".join(f"<td>{escape('' if cell is None else str(cell))}</td>" for cell in row) + "</tr>"
@@ -69,9 +76,10 @@ def progress(text: str, done: float = 0, total: float | None = None) -> str:
 
 
 def meter(text: str, used: float, limit: float) -> str:
-    """How full something is. The text carries the figures, so the bar is only decoration."""
+    """How full something is. The text carries the numbers, so the bar is only decoration."""
     share = min(used / limit, 1)
-    bar = f'<i aria-hidden="true" class="{"full" * (share > 0.9)}" style="--share:{share:.0%}"></i>'
+    level = "full" if share > 0.9 else ""
+    bar = f'<i aria-hidden="true" class="{level}" style="--share:{share:.0%}"></i>'
     return f'<span class="meter">{bar}{escape(text)}</span>'
 
 
@@ -82,8 +90,8 @@ def log(text: str) -> str:
 
 def chart(title: str, curves: Mapping[str, Points], x: str = "step", key: str = "") -> str:
     """Curves, smoothed over their raw values. The reader's zoom lasts through updates until `key` changes."""
-    drawn = {name: thin for name, points in curves.items() if (thin := _thinned(points))}
-    content = json.dumps({"title": title, "x": x, "key": key, "curves": list(drawn.items())})
+    thinned = {name: thin for name, points in curves.items() if (thin := _thinned(points))}
+    content = json.dumps({"title": title, "x": x, "key": key, "curves": list(thinned.items())})
     return f'<workbench-chart data-chart="{escape(content)}"></workbench-chart>'
 
 

@@ -29,6 +29,8 @@ def instead(source: str, **options: Any) -> Values:
 
 
 class NewSource:
+    """An upload, pasted text, a path or a Hub dataset."""
+
     def __init__(self, page: Page) -> None:
         self._page = page
         with gr.Tabs(elem_id="new-source"):
@@ -94,7 +96,11 @@ class Reading:
                         [], label=label, info=info, multiselect=True, allow_custom_value=True, interactive=True
                     )
             form.add(
-                *(name for name, one in form.settings.items() if one.group == "Agent logs" and name not in form.fields)
+                *(
+                    name
+                    for name, setting in form.settings.items()
+                    if setting.group == "Agent logs" and name not in form.fields
+                )
             )
         self._projects, self._models = form.fields["log_project"], form.fields["log_model"]
         self.outputs = [self._mapping, *self._columns.values(), self._filters, self._logs, self._projects, self._models]
@@ -102,7 +108,9 @@ class Reading:
     def wire(self, apply: Apply, fields: Widgets, outputs: Widgets) -> None:
         def map_column(field: str, column: str | None, settings: Values, asked: Values, *rest: Any) -> dict[Any, Any]:
             pairs = [pair for pair in asked["columns"] if pair.partition("=")[0].strip() != field]
-            return apply({"columns": sorted(pairs + [f"{field}={column}"] * bool(column))}, settings, asked, *rest)
+            if column:
+                pairs.append(f"{field}={column}")
+            return apply({"columns": sorted(pairs)}, settings, asked, *rest)
 
         for field, picker in self._columns.items():
             picker.input(functools.partial(map_column, field), [picker, *fields], outputs, **IN_TURN)
@@ -112,7 +120,10 @@ class Reading:
         choices = [("detect", ""), *((name, name) for name in columns)]
         return {
             self._mapping: gr.Accordion(visible=bool(columns), open=unclear or bool(mapped)),
-            **{one: gr.Dropdown(choices=choices, value=chosen.get(field, "")) for field, one in self._columns.items()},
+            **{
+                picker: gr.Dropdown(choices=choices, value=chosen.get(field, ""))
+                for field, picker in self._columns.items()
+            },
             self._filters: gr.Accordion(visible=bool(logs)),
             self._logs: data_views.logs(logs),
             self._projects: gr.Dropdown(choices=sorted({log.project for log in logs} - {""})),

@@ -56,7 +56,7 @@ class _DataTab:
         self.page, self.form = page, Form(DataConfig)
         self.asked = gr.State({})  # the settings that the results are for
         self.kind = gr.State(None)
-        self.viewer = Subprocess()  # rows stay quick to look at while another worker goes through the whole set
+        self.viewer = Subprocess()  # rows stay quick to look at while another one reads the whole dataset
 
     def lay_out_choices(self) -> None:
         form = self.form
@@ -217,11 +217,15 @@ class _DataTab:
 
     def results(self, report: Report, asked: Values) -> dict[Any, Any]:
         bad = 0 if asked["skip_bad_rows"] else report["bad_rows"]
-        repeats = report["duplicates"]["near"] + report["duplicates"]["exact"] * (asked["dedupe"] == "off")
+        repeats = report["duplicates"]["near"]
+        if asked["dedupe"] == "off":
+            repeats += report["duplicates"]["exact"]
         secrets = sum(report["secrets"]["counts"].values())
-        blocked = views.note(f"Bad rows: {bad:,}. Repair or skip them to train; see the findings.", "error") * bool(bad)
+        summary = data_views.summary(report)
+        if bad and report["train_examples"]:
+            summary += views.note(f"Bad rows: {bad:,}. Repair or skip them to train; see the findings.", "error")
         return {
-            self.summary: data_views.summary(report) + blocked * bool(report["train_examples"]),
+            self.summary: summary,
             self.charts: data_views.charts(report),
             self.findings: data_views.findings(report),
             self.kind: report["kind"],

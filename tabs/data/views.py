@@ -13,12 +13,13 @@ from workbench.data.sources import LogInfo
 
 _MOST_TOKENS = 12_000  # on one page of a row's sequences
 _AROUND_FOLD = 50
-_KEYS = {"shared": "shared", "own": "context", "trained": "trained"}
+_LEGEND = ("shared", "context", "trained")
 
 
 def summary(report: Report) -> str:
+    """The counts of rows and tokens, and the report's notices."""
     tokens, packing = report["tokens"], report["packing"]
-    figures = {
+    tiles = {
         "Rows": f"{report['rows']:,}",
         "To train on": f"{report['train_examples']:,}",
         "To validate on": f"{report['validation_examples']:,}",
@@ -28,9 +29,12 @@ def summary(report: Report) -> str:
         "Image tokens": f"{report['image_tokens']:,}" if report["images"] else None,
         "Sharing saves": f"{packing['saving']:.0%}" if packing else None,
     }
-    pieces = [views.facts(figures), *(views.note(notice, "warning") for notice in report["notices"])]
+    pieces = [views.facts(tiles), *(views.note(notice, "warning") for notice in report["notices"])]
     if len(report["sets"]) > 1:
-        rows = ([one["name"], f"{one['examples']:,}", f"{one['trained_tokens']:,}"] for one in report["sets"])
+        rows = (
+            [dataset["name"], f"{dataset['examples']:,}", f"{dataset['trained_tokens']:,}"]
+            for dataset in report["sets"]
+        )
         pieces.append(views.table(["Set", "Examples in an epoch", "Trained tokens"], rows))
     if not report["train_examples"]:
         pieces.append(views.note("No row has a token to train. The findings below say why.", "error"))
@@ -49,6 +53,7 @@ def pages(shown: dict[str, Any]) -> list[range]:
 
 
 def row(shown: dict[str, Any], page: int) -> str:
+    """A row as the model gets it, with its trained tokens marked."""
     legend = '<span class="tokens"><b>trained</b> <i>context</i></span>'
     pieces = [f'<p class="caption"><span>{escape(shown["where"])}</span>{legend}</p>']
     for problem in shown["problems"]:
@@ -59,8 +64,8 @@ def row(shown: dict[str, Any], page: int) -> str:
     if len(all_pages) > 1:
         links = (
             f'<button data-row="{shown["row"]}" data-page="{number}" aria-pressed="{str(number == page).lower()}">'
-            f"{own[0] + 1}{f'–{own[-1] + 1}' if len(own) > 1 else ''}</button>"
-            for number, own in enumerate(all_pages)
+            f"{numbers[0] + 1}{f'–{numbers[-1] + 1}' if len(numbers) > 1 else ''}</button>"
+            for number, numbers in enumerate(all_pages)
         )
         pieces.append(f'<p class="pages">Sequences {"".join(links)}</p>')
     for number in all_pages[min(page, len(all_pages) - 1)]:
@@ -77,12 +82,14 @@ def row(shown: dict[str, Any], page: int) -> str:
 
 
 def _images(shown: dict[str, Any]) -> str:
-    cards = [
-        f'<figure><img src="{one["thumbnail"]}" alt="Image {number} of the row"><figcaption>{one["tokens"]:,} tokens'
-        '</figcaption><p class="caption">{} × {}, read as {} × {}</p></figure>'.format(*one["size"], *one["resized"])
-        for number, one in enumerate(shown["images"], 1)
-    ]
-    more = f'<p class="caption">and {shown["more_images"]:,} more</p>' * bool(shown["more_images"])
+    cards = []
+    for number, image in enumerate(shown["images"], 1):
+        sizes = "{} × {}, read as {} × {}".format(*image["size"], *image["resized"])
+        cards.append(
+            f'<figure><img src="{image["thumbnail"]}" alt="Image {number} of the row">'
+            f'<figcaption>{image["tokens"]:,} tokens</figcaption><p class="caption">{sizes}</p></figure>'
+        )
+    more = f'<p class="caption">and {shown["more_images"]:,} more</p>' if shown["more_images"] else ""
     return f'<div class="images">{"".join(cards)}{more}</div>' if cards else ""
 
 
@@ -90,12 +97,14 @@ def _title(shown: dict[str, Any], number: int) -> str:
     examples = [sequence["example"] for sequence in shown["sequences"]]
     if "chosen" in shown["content"] and len(examples) == 2:
         return ("Chosen", "Rejected")[number]
-    own = examples[number]
+    example = examples[number]
     names = []
     if examples[-1]:
-        names.append(f"{'Window' if 'messages' in shown['content'] else 'Document'} {own + 1} of {examples[-1] + 1}")
-    if examples.count(own) > 1:
-        names.append(f"Branch {number - examples.index(own) + 1} of {examples.count(own)}")
+        names.append(
+            f"{'Window' if 'messages' in shown['content'] else 'Document'} {example + 1} of {examples[-1] + 1}"
+        )
+    if examples.count(example) > 1:
+        names.append(f"Branch {number - examples.index(example) + 1} of {examples.count(example)}")
     return ", ".join(names) or "As the model gets it"
 
 
@@ -107,15 +116,16 @@ def _tokens(sequence: dict[str, Any]) -> Iterator[str]:
         tokens[start:end] = [(0, tokens[start][1], f"[{end - start:,} tokens of an image]")]
     for trained, run in itertools.groupby(tokens, lambda token: token[0]):
         tag = "b" if trained else "i"
-        own = [f'<{tag} title="{token}">{escape(text)}</{tag}>'.replace("\n", "↵\n") for _, token, text in run]
-        if not trained and len(own) > 4 * _AROUND_FOLD:
-            middle = own[_AROUND_FOLD:-_AROUND_FOLD]
+        marked = [f'<{tag} title="{token}">{escape(text)}</{tag}>'.replace("\n", "↵\n") for _, token, text in run]
+        if not trained and len(marked) > 4 * _AROUND_FOLD:
+            middle = marked[_AROUND_FOLD:-_AROUND_FOLD]
             fold = f"<details><summary>{len(middle):,} more tokens of context</summary>{''.join(middle)}</details>"
-            own[_AROUND_FOLD:-_AROUND_FOLD] = [fold]
-        yield from own
+            marked[_AROUND_FOLD:-_AROUND_FOLD] = [fold]
+        yield from marked
 
 
 def charts(report: Report) -> str:
+    """The histogram of lengths, and a diagram of one packed step."""
     if not report["lengths"]:
         return ""
     return views.grid(_histogram(report), *([_step(report["packing"])] if report["packing"] else []))
@@ -128,7 +138,7 @@ def _histogram(report: Report) -> str:
     far = limit > 2 * lengths["max"]
     scale = 88 / bars[-1]["to"] if far else 100 / max(limit, bars[-1]["to"])
     tallest = max(bar["examples"] for bar in bars)
-    drawn = "".join(
+    buttons = "".join(
         f'<button class="bar" data-row="{bar["row"]}" '
         f'title="{bar["examples"]:,} of {bar["from"]:,} to {bar["to"]:,} tokens" '
         f'style="left:{(bar["from"] - 1) * scale:.2f}%;width:{(bar["to"] - bar["from"] + 1) * scale:.2f}%;'
@@ -136,12 +146,12 @@ def _histogram(report: Report) -> str:
         for bar in bars
     )
     mark = f'<span class="limit" style="right:{0 if far else 100 - limit * scale:.2f}%">limit {limit:,}</span>'
-    end = f"{bars[-1]['to']:,} ⋯ " * far + f"{limit:,} tokens"
+    end = f"{bars[-1]['to']:,} ⋯ {limit:,} tokens" if far else f"{limit:,} tokens"
     axis = f'<p class="caption"><span>0</span><span>{end}</span></p>'
     text = "Median {median:,}, 95% within {p95:,}, longest {max:,}. Click a bar to see one of its rows.".format(
         **lengths
     )
-    return _figure("Lengths", f'<div class="plot">{drawn}{mark}</div>{axis}', text)
+    return _figure("Lengths", f'<div class="plot">{buttons}{mark}</div>{axis}', text)
 
 
 def _step(packing: Report) -> str:
@@ -157,8 +167,10 @@ def _step(packing: Report) -> str:
     boxes = []
     for segment, top, height in zip(segments, tops, lanes, strict=False):
         place = f'y="{top + 0.07}" height="{height - 0.14:.2f}"'
-        title = f"{segment['length']:,} tokens" + f", computed once for {height} sequences" * (height > 1)
-        kind = "shared" if height > 1 else "own"
+        title = f"{segment['length']:,} tokens"
+        if height > 1:
+            title += f", computed once for {height} sequences"
+        kind = "shared" if height > 1 else "context"
         start = segment["position"]
         boxes.append(
             f'<rect class="{kind}" x="{start}" width="{segment["length"]}" {place}><title>{title}</title></rect>'
@@ -168,7 +180,7 @@ def _step(packing: Report) -> str:
         f'<svg class="plot" viewBox="0 0 {width} {tops[-1]}" preserveAspectRatio="none" role="img" '
         f'aria-label="The sequences of one step, with shared tokens drawn once">{"".join(boxes)}</svg>'
     )
-    keys = "".join(f'<span class="key {kind}">{name}</span>' for kind, name in _KEYS.items())
+    keys = "".join(f'<span class="key {kind}">{kind}</span>' for kind in _LEGEND)
     held, computed, padded = (packing[key] / packing["steps"] for key in ("tokens", "computed_tokens", "padded_tokens"))
     text = f"A typical step holds {held:,.0f} tokens ({padded:,.0f} with padding); {computed:,.0f} are computed."
     return _figure("One packed step", f'{image}<p class="caption keys">{keys}</p>', text)
@@ -182,20 +194,25 @@ def findings(report: Report) -> str:
     """Problems by kind, duplicates and secrets, each leading to its rows."""
     pieces = []
     for kind, count in report["problem_counts"].items():
-        own = [problem for problem in report["problems"] if problem["kind"] == kind]
-        entries = ((one["row"], one["where"], escape(one["what"])) for one in own)
-        tone = "error" if own[0]["bad"] else "warning"
+        problems = [problem for problem in report["problems"] if problem["kind"] == kind]
+        entries = ((problem["row"], problem["where"], escape(problem["what"])) for problem in problems)
+        tone = "error" if problems[0]["bad"] else "warning"
         pieces.append(
-            _finding(kind[0].upper() + kind[1:], count, tone, own[0]["fix"], entries, own[0].get("buttons", ""))
+            _finding(
+                kind[0].upper() + kind[1:], count, tone, problems[0]["fix"], entries, problems[0].get("buttons", "")
+            )
         )
     duplicates, secrets = report["duplicates"], report["secrets"]
     for name, exact in (("exact", True), ("near", False)):
-        own = [one for one in duplicates["rows"] if one["exact"] == exact]
-        entries = ((one["row"], one["where"], "repeats " + _link(one["of"], f"row {one['of']}")) for one in own)
+        repeats = [repeat for repeat in duplicates["rows"] if repeat["exact"] == exact]
+        entries = (
+            (repeat["row"], repeat["where"], "repeats " + _link(repeat["of"], f"row {repeat['of']}"))
+            for repeat in repeats
+        )
         advice = "A row and its duplicates stay on one side of the validation split."
         pieces.append(_finding(f"{name.capitalize()} duplicates", duplicates[name], "warning", advice, entries))
-    entries = ((one["row"], one["where"], escape(_counted(one["kinds"]))) for one in secrets["rows"])
-    sample = f" {secrets['scanned_rows']:,} rows were searched." * (secrets["scanned_rows"] < report["rows"])
+    entries = ((found["row"], found["where"], escape(_counted(found["kinds"]))) for found in secrets["rows"])
+    sample = f" {secrets['scanned_rows']:,} rows were searched." if secrets["scanned_rows"] < report["rows"] else ""
     advice = f"A model can repeat what it was trained on. Found: {_counted(secrets['counts'])}.{sample}"
     pieces.append(_finding("Secrets and personal details", sum(secrets["counts"].values()), "warning", advice, entries))
     return views.heading("Findings") + (
@@ -211,7 +228,8 @@ def _finding(
     items = "".join(f"<li>{_link(number, where)}: {what}</li>" for number, where, what in entries)
     head = f'<summary>{escape(title)} <span class="count">{count:,}</span></summary>'
     body = f'<p>{escape(advice)}</p>{buttons}<ul tabindex="0">{items}</ul>'
-    return f'<details class="finding {tone}"{" open" * (tone == "error")}>{head}{body}</details>'
+    unfolded = " open" if tone == "error" else ""
+    return f'<details class="finding {tone}"{unfolded}>{head}{body}</details>'
 
 
 def logs(found: Sequence[LogInfo]) -> str:

@@ -84,7 +84,7 @@ class _Evaluate:
         self.more.click(self._cases, [self.evaluation, self.order, self.count], listed, **QUIET)
 
     def _evaluate(self, call: Call, shown: Shown) -> Shown:
-        config = self.page.config(EvalConfig, self.form.read([shown[widget] for widget in self.form.widgets]))
+        config = self.page.config(EvalConfig, self.form.read_from(shown))
         evaluation = call("workbench.evaluation.evaluate:evaluate_in_turn", self.source.read(shown), **config.to_dict())
         return self._stored(shown[self.source.run], shown[self.order]) | self._show(evaluation, shown[self.order])
 
@@ -95,7 +95,7 @@ class _Evaluate:
             files = {path.name: path for path in stored.stored(self.page.find_run(name))}
         chosen = chosen if chosen in files else next(iter(files), None)
         choices = [
-            (f"{datetime.fromtimestamp(path.stat().st_mtime):%d %b %Y, %H:%M:%S}", one) for one, path in files.items()
+            (f"{datetime.fromtimestamp(path.stat().st_mtime):%d %b %Y, %H:%M:%S}", file) for file, path in files.items()
         ]
         picker = gr.Dropdown(choices=choices, value=chosen, visible=len(files) > 1)
         stamp = self.of_run.stamp({self.source.run: name})

@@ -81,7 +81,7 @@ class Source:
             return Choice(shown[self._data], data, call("workbench.export.hub.publishing:data_version", data))
         run = self._page.find_run(shown[self._run])
         version = run.status().updated, stored.stored(run)[:1]  # the card quotes the newest evaluation
-        out = self._page.access.destination(shown[self._out].strip())
+        out = self._page.access.destination((shown[self._out] or "").strip())
         return Choice(str(run.path), ExportConfig(**self._exporting.read_from(shown)), version, out)
 
     def _usual_format(self, name: str | None) -> str:

@@ -161,7 +161,7 @@ class _Publish:
         return {self.download_folder: scratch, self.download_address: f"gradio_api/file={quote(str(archive))}"}
 
     def publish(self, call: Call, shown: Shown) -> Shown:
-        name, owner = shown[self.name].strip(), (shown[self.owner] or "").strip()
+        name, owner = (shown[self.name] or "").strip(), (shown[self.owner] or "").strip()
         if not name:
             raise InputError("Repository", "it is empty", "Type a name for it.")
         repo = f"{owner}/{name}" if owner and "/" not in name else name

@@ -23,7 +23,7 @@ from workbench.runs.store.folder import Run, all_runs
 
 MOST_CHOSEN = 6  # as many as there are colours for curves
 _MOST_ROWS = 100
-_EMPTY = "No runs yet. Start one in the Train tab, and it appears here."
+_EMPTY = "No runs yet. Start summary in the Train tab, and it appears here."
 _ON_ROW_CLICK = """
 element.addEventListener("click", event => {
     const row = event.target.closest("tbody tr");
@@ -101,10 +101,10 @@ class _RunList:
 
     def refresh(self, words: str | None, names: list[str] | None, sent: Sent) -> Any:
         summaries = manage.summaries()
-        chosen = [one for name in names or () for one in summaries if one.name == name]
-        states = {one.state for one in chosen}
-        readable = [one for one in chosen if one.state != "unreadable"][-MOST_CHOSEN:]
-        runs = [_opened(one.folder, one.name) for one in readable]
+        chosen = [summary for name in names or () for summary in summaries if summary.name == name]
+        states = {summary.state for summary in chosen}
+        readable = [summary for summary in chosen if summary.state != "unreadable"][-MOST_CHOSEN:]
+        runs = [_opened(summary.folder, summary.name) for summary in readable]
         alone, active = len(chosen) == len(readable) == 1, bool(states & set(queue.ACTIVE))
         visible = {
             "Watch": alone,
@@ -116,25 +116,23 @@ class _RunList:
             "Delete": bool(chosen) and not active,
         }
         notes = (
-            views.note(f"{one.name}: {one.message}", "hint" if one.state == "queued" else "error")
-            for one in chosen
-            if one.state in ("queued", "failed", "killed", "unreadable")
+            views.note(f"{summary.name}: {summary.message}", "hint" if summary.state == "queued" else "error")
+            for summary in chosen
+            if summary.state in ("queued", "failed", "killed", "unreadable")
         )
-        differences = manage.differences(runs)
         fresh = {
             self.table: table(summaries, (words or "").lower().split(), names or []),
             self.notes: "".join(notes),
             self.curves: curves(runs),
-            self.settings: views.heading("Settings that differ") * bool(differences)
-            + views.table(["Setting", *(run.name for run in runs)], differences) * bool(differences),
+            self.settings: _differences(runs),
         }
         return sent.changes(fresh | {self.buttons[label]: value for label, value in visible.items()})
 
     def open_in(self, tab: str, names: list[str]) -> tuple[str, gr.Tabs]:
-        return self._one(names).name, self.page.go_to(tab)
+        return self._only_run(names).name, self.page.go_to(tab)
 
     def clone(self, names: list[str]) -> tuple[dict[str, Any], gr.Tabs]:
-        return settings_of(self._one(names)).to_dict(), self.page.go_to("Train")
+        return settings_of(self._only_run(names)).to_dict(), self.page.go_to("Train")
 
     def stop(self, names: list[str]) -> None:
         for run in self._runs(names):
@@ -148,10 +146,10 @@ class _RunList:
                 queue.submit(run)
 
     def rename(self, names: list[str], name: str) -> gr.Dropdown:
-        return _choose([manage.rename(self._one(names), (name or "").strip()).name])
+        return _choose([manage.rename(self._only_run(names), (name or "").strip()).name])
 
     def deletion_question(self, names: list[str]) -> str:
-        disk = units.size(sum(one.disk for one in manage.summaries() if one.name in names))
+        disk = units.size(sum(summary.disk for summary in manage.summaries() if summary.name in names))
         return f"Delete {', '.join(names)}, with all checkpoints and results ({disk})? This can't be undone."
 
     def delete(self, names: list[str]) -> None:
@@ -161,10 +159,16 @@ class _RunList:
     def _runs(self, names: list[str] | None) -> list[Run]:
         return [self.page.find_run(name) for name in names or [""]]
 
-    def _one(self, names: list[str] | None) -> Run:
+    def _only_run(self, names: list[str] | None) -> Run:
         if names and len(names) > 1:
-            raise InputError("Chosen runs", "this is for one run", "Choose only one.")
+            raise InputError("Chosen runs", "this is for summary run", "Choose only summary.")
         return self._runs(names)[0]
+
+
+def _differences(runs: Sequence[Run]) -> str:
+    if not (rows := manage.differences(runs)):
+        return ""
+    return views.heading("Settings that differ") + views.table(["Setting", *(run.name for run in runs)], rows)
 
 
 def _choose(names: list[str]) -> gr.Dropdown:
@@ -175,13 +179,13 @@ def _choose(names: list[str]) -> gr.Dropdown:
 def table(summaries: list[manage.Summary], words: list[str], chosen: Sequence[str]) -> str:
     if not summaries:
         return views.note(_EMPTY)
-    rows = [cells for one in summaries if _matches(cells := one.cells(), words)]
-    count = f"{len(rows)} of {len(summaries)} runs match" if words else f"{len(summaries)} run{'s' * (len(rows) > 1)}"
+    rows = [cells for summary in summaries if _matches(cells := summary.cells(), words)]
+    count = f"{len(rows)} of {len(summaries)} runs match" if words else views.counted(len(rows), "run")
     caption = (
         f"{count}{f'; the newest {_MOST_ROWS} are shown' if len(rows) > _MOST_ROWS else ''}. "
-        f"On disk: {units.size(sum(one.disk for one in summaries))}. Click rows to choose them."
+        f"On disk: {units.size(sum(summary.disk for summary in summaries))}. Click rows to choose them."
     )
-    marked = (["●" * (cells[0] in chosen), *cells] for cells in rows[:_MOST_ROWS])
+    marked = (["●" if cells[0] in chosen else "", *cells] for cells in rows[:_MOST_ROWS])
     return views.table(["Chosen", *manage.HEADERS], marked) + f"<small>{escape(caption)}</small>"
 
 
@@ -226,5 +230,7 @@ def _curves(runs: tuple[tuple[Run, int], ...]) -> str:
     charts["Peak memory, GiB"] = {
         name: [(line["step"], line["peak_memory"] / GIB) for line in lines] for name, lines in metrics.items()
     }
-    drawn = [views.chart(title, lines, key=" ".join(metrics)) for title, lines in charts.items() if any(lines.values())]
-    return views.grid(*drawn[:2]) + views.grid(*drawn[2:]) if drawn else ""
+    pieces = [
+        views.chart(title, lines, key=" ".join(metrics)) for title, lines in charts.items() if any(lines.values())
+    ]
+    return views.grid(*pieces[:2]) + views.grid(*pieces[2:]) if pieces else ""

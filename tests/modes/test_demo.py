@@ -119,7 +119,8 @@ def test_twenty_visitors_at_once_are_served_in_turn(address):
     with ExitStack() as stack, ThreadPoolExecutor(20) as threads:
         visitors = [DemoVisitor(stack.enter_context(connect(address))) for _ in range(20)]
         assert all(
-            "Trained tokens" in page for page in threads.map(lambda one: one.do("sample", "pirate-chat"), visitors)
+            "Trained tokens" in page
+            for page in threads.map(lambda visitor: visitor.do("sample", "pirate-chat"), visitors)
         )
         seen = list(threads.map(train, visitors))
         assert all("Finished after 1 step" in frames[-1] for frames in seen)

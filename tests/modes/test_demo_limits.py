@@ -29,7 +29,7 @@ def test_a_line_is_bounded_and_takes_turns():
 
 
 class Here:
-    """In place of a worker, whose start would be most of this test."""
+    """In place of a subprocess, whose start would be most of this test."""
 
     def call(self, function, *arguments):
         return pkgutil.resolve_name(function)(*arguments)
@@ -40,7 +40,7 @@ class Here:
 
 def test_time_and_room_run_out(tiny_model, tmp_path):
     with closing(Demo(str(tiny_model), tmp_path, Limits(visitors=2, training_seconds=0))) as demo:
-        real, demo._workers = demo._workers, dict.fromkeys(demo._workers, Here())
+        real, demo._subprocesses = demo._subprocesses, dict.fromkeys(demo._subprocesses, Here())
         for key in (FIRST, SECOND):
             demo.use_sample(key, "pirate-chat")
         with pytest.raises(Failure, match="the demo is full"):
@@ -60,7 +60,7 @@ def test_time_and_room_run_out(tiny_model, tmp_path):
         assert "time for one run is over, at step 1" in first.run.status().message and first.archive.is_file()
         assert second.job.cancelled() and not second.run
 
-        demo.limits, demo._workers = replace(demo.limits, job_seconds=0.5), real
+        demo.limits, demo._subprocesses = replace(demo.limits, job_seconds=0.5), real
         demo.train(SECOND, 30)
         second.job.result()
         assert "more time or memory than the demo has" in second.error

@@ -78,7 +78,7 @@ def test_no_tab_opens_a_path(shared, client, owners):
     ]
     assert [text for text in answers if "--allow-paths" not in text or "private text" in text] == []
     assert "own machine" in answer("Runs", "Open in Trackio")
-    assert [one.name for one in all_runs()] == [run] and not (owners / "out").exists()
+    assert [found.name for found in all_runs()] == [run] and not (owners / "out").exists()
 
 
 def test_no_tab_runs_code(shared, client, owners):

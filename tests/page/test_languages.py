@@ -66,8 +66,10 @@ def test_the_catalogues_cover_nothing_that_is_gone_and_keep_every_number(wanted)
     assert not gone, "Remove from the catalogues:\n" + "\n".join(gone)
     assert [other.keys() ^ first.keys() for other in others] == [set()] * len(others)
     for catalogue in CATALOGUES.values():
-        for text, own in catalogue.items():
-            assert own and sorted(map(int, re.findall(r"\{(\d)\}", own))) == list(range(1, text.count("{}") + 1)), text
+        for text, translation in catalogue.items():
+            assert translation and sorted(map(int, re.findall(r"\{(\d)\}", translation))) == list(
+                range(1, text.count("{}") + 1)
+            ), text
 
 
 @pytest.mark.parametrize("locale", ["ja-JP"])

@@ -135,11 +135,11 @@ def test_the_live_view_keeps_its_zoom_and_its_place_in_the_log(open_app):
 
     def advance(steps):
         for step in steps:
-            figures = {"loss": 0, "reward": step / 100, "kl": 0.1, "equal_groups": 0.5, "completion_length": 9}
-            run.metrics_journal.append({"step": step, "tokens": 600, "seconds": 2, "peak_memory": 2**31, **figures})
+            metrics = {"loss": 0, "reward": step / 100, "kl": 0.1, "equal_groups": 0.5, "completion_length": 9}
+            run.metrics_journal.append({"step": step, "tokens": 600, "seconds": 2, "peak_memory": 2**31, **metrics})
             with run.log_path.open("a") as log:
                 print(f"line {step}.", HOSTILE, file=log)
-        run.update_status(state="running", phase="train", step=step, steps=100, seconds_left=600, figures=figures)
+        run.update_status(state="running", phase="train", step=step, steps=100, seconds_left=600, metrics=metrics)
 
     with run.lock():
         advance(range(1, 51))

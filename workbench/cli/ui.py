@@ -65,7 +65,7 @@ def serving(arguments: argparse.Namespace) -> Iterator[Any]:
     password = (given or secrets.token_urlsafe(12)) if shared else None
 
     with ExitStack() as stack:
-        # The libraries read their variables when they are imported, here and in every worker.
+        # The libraries read their variables when they are imported, here and in every subprocess.
         os.environ["GRADIO_ANALYTICS_ENABLED"] = "False"
         if shared or is_demo:
             scratch = tempfile.TemporaryDirectory(prefix="workbench-", ignore_cleanup_errors=True)

@@ -8,11 +8,13 @@ SAMPLES = ("pirate-chat", "short-answers", "tool-calls")
 
 @dataclass(frozen=True)
 class Limits:
+    """docs/sharing.md lists these."""
+
     upload_bytes: int = 2**20
     steps: int = 30
     max_length: int = 512
     training_seconds: float = 180  # then the run stops and saves
-    job_seconds: float = 420  # then the worker is ended, whatever it does
+    job_seconds: float = 420  # then the subprocess is ended, whatever it does
     queue: int = 24  # in each line
     visitors: int = 100
     lifetime_seconds: float = 3600  # from a visitor's last action

@@ -17,7 +17,7 @@ class Line:
     def join(self, job: Callable[[], None]) -> Future[None]:
         """Cancel the future to leave the line."""
         with self._lock:
-            self._jobs = [one for one in self._jobs if not one.done()]
+            self._jobs = [earlier for earlier in self._jobs if not earlier.done()]
             if len(self._jobs) >= self._capacity:
                 raise Failure(f"Sorry, all {self._capacity} places in the queue are taken. Please try again shortly.")
             self._jobs.append(self._thread.submit(job))
@@ -25,7 +25,7 @@ class Line:
 
     def ahead_of(self, job: Future[None]) -> int:
         with self._lock:
-            waiting = [one for one in self._jobs if not one.done()]
+            waiting = [earlier for earlier in self._jobs if not earlier.done()]
         return waiting.index(job) if job in waiting else 0
 
     def close(self) -> None:

@@ -61,7 +61,7 @@ class Demo:
         self._visits: dict[str, Visit] = {}
         self._samples: dict[str, tuple[Report, dict[str, Any]]] = {}  # they look the same to everyone
         self._lines = {task: Line(limits.queue) for task in _TASKS}
-        self._workers = {"data": Subprocess(), "train": Subprocess()}
+        self._subprocesses = {"data": Subprocess(), "train": Subprocess()}
         self._lock, self._closed = threading.RLock(), threading.Event()
         threading.Thread(target=self._keep_tidy, daemon=True).start()
 
@@ -154,8 +154,8 @@ class Demo:
         self._closed.set()
         for line in self._lines.values():
             line.close()
-        for worker in self._workers.values():
-            worker.close()
+        for subprocess in self._subprocesses.values():
+            subprocess.close()
 
     def _use(self, key: str, name: str, upload: Path | None) -> None:
         def job(visit: Visit) -> None:
@@ -198,12 +198,12 @@ class Demo:
         visit.job, visit.task = self._lines[task].join(run), task
 
     def _call(self, task: str, function: str, *arguments: Any) -> Any:
-        worker = self._workers[task]
-        timer = threading.Timer(self.limits.job_seconds, worker.close)
+        subprocess = self._subprocesses[task]
+        timer = threading.Timer(self.limits.job_seconds, subprocess.close)
         timer.daemon = True
         timer.start()
         try:
-            return worker.call(f"workbench.demo.work:{function}", *arguments)
+            return subprocess.call(f"workbench.demo.work:{function}", *arguments)
         except SubprocessStopped:
             raise Failure("That took more time or memory than the demo has. Try less data or fewer steps.") from None
         finally:

@@ -27,7 +27,7 @@ function ticks(low, high, count, least = 0) {
 function smooth(points) {
   const reach = points.length < 25 ? 0 : Math.ceil(points.length / 30);
   return points.map(([x], index) => {
-    const own = Math.min(reach, index), near = points.slice(index - own, index + own + 1);
+    const radius = Math.min(reach, index), near = points.slice(index - radius, index + radius + 1);
     return [x, near.reduce((sum, [, y]) => sum + y, 0) / near.length];
   });
 }

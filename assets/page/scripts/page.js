@@ -21,9 +21,9 @@ document.addEventListener("focusin", ({ target }) => target.matches?.("input[rol
 
 // Two faults of Gradio's: its upload area is named with other words than it shows, so voice control can't find it,
 // and a message's header is a button around a button.
-function mendRoles() {
+function repairRoles() {
   for (const area of document.querySelectorAll("button.upload-container[aria-label]")) area.removeAttribute("aria-label");
   for (const header of document.querySelectorAll(".toast-header[role]")) ["role", "tabindex"].forEach((name) => header.removeAttribute(name));
 }
-new MutationObserver(mendRoles).observe(document.body, { subtree: true, childList: true });
-mendRoles();
+new MutationObserver(repairRoles).observe(document.body, { subtree: true, childList: true });
+repairRoles();
