@@ -54,10 +54,10 @@ def main() -> None:
         for entry, result in race.race(chosen, arguments, together):
             rows.append({"name": str(entry.case), "part": part} | result)
             race.save(arguments.out / "memory.json", rows)
-            figures = result.get("error") or f"{result['peak_memory'] / GIB:.2f} GiB"
+            outcome = result.get("error") or f"{result['peak_memory'] / GIB:.2f} GiB"
             if part == "time" and "error" not in result:
-                figures += f", {sum(result['seconds'][1:]) / entry.case.timed:.3f} s a step"
-            print(f"{entry.case}  {entry.contender} {entry.settings}: {figures}", flush=True)
+                outcome += f", {sum(result['seconds'][1:]) / entry.case.timed:.3f} s a step"
+            print(f"{entry.case}  {entry.contender} {entry.settings}: {outcome}", flush=True)
 
 
 def _ours(case: Case, settings: dict[str, Any]) -> Entry:

@@ -40,7 +40,9 @@ def first_adapter(base: str) -> Path:
 
     def write(folder: Path) -> None:
         prefix, given = Architecture.from_config(model_config(base)).prefix, read_adapter(text)
-        weights = {name.replace(".model.layers.", f".{prefix}layers."): one for name, one in given.weights.items()}
+        weights = {
+            name.replace(".model.layers.", f".{prefix}layers."): weight for name, weight in given.weights.items()
+        }
         adapter = Adapter(given.settings, weights)
         layers = {
             name: (len(weights[PREFIX + name + B]), weights[PREFIX + name + A].shape[1]) for name in adapter.layers
@@ -101,7 +103,7 @@ def _write_qwen(folder: Path, *sizes: int) -> None:
 
     with torch.device("meta"):
         empty = AutoModelForImageTextToText.from_config(AutoConfig.from_pretrained(folder))
-    draw = shapes.random_matrices(151936 * hidden)
-    weights = {name: draw(*one.shape) for name, one in empty.named_parameters()}
-    weights |= {name: np.ones_like(one) for name, one in weights.items() if re.search(r"norm\d?\.weight", name)}
+    sample = shapes.random_matrices(151936 * hidden)
+    weights = {name: sample(*weight.shape) for name, weight in empty.named_parameters()}
+    weights |= {name: np.ones_like(weight) for name, weight in weights.items() if re.search(r"norm\d?\.weight", name)}
     save_file(weights, folder / "model.safetensors", {"format": "pt"})

@@ -79,8 +79,11 @@ def _train(case: Case, model: Any, examples: list[Example], settings: dict[str, 
     shared = {"processing_class": _numbers_tokenizer(model.config.vocab_size), "callbacks": [Timer(clock)]}
     if case.task == "sft":
         rows = [
-            {"input_ids": one.tokens.tolist(), "labels": np.where(one.trained, one.tokens, -100).tolist()}
-            for (one,) in (example.sequences for example in examples)
+            {
+                "input_ids": sequence.tokens.tolist(),
+                "labels": np.where(sequence.trained, sequence.tokens, -100).tolist(),
+            }
+            for (sequence,) in (example.sequences for example in examples)
         ]
         trainer = SFTTrainer(model, config, train_dataset=Dataset.from_list(rows), **shared)
     elif case.task == "dpo":
@@ -104,7 +107,7 @@ def _words(tokens: list[int]) -> str:
 
 
 def _pair(example: Example) -> dict[str, str]:
-    chosen, rejected = (_words(one.tokens[one.trained].tolist()) for one in example.sequences)
+    chosen, rejected = (_words(sequence.tokens[sequence.trained].tolist()) for sequence in example.sequences)
     return {"prompt": _words(prompt_of(example)), "chosen": chosen, "rejected": rejected}
 
 

@@ -28,7 +28,7 @@ def sample_examples(seed=0, scale=1):
     first = np.concatenate([system, question, tokens(9)])
     every = [first, first, first[: 44 * scale], np.concatenate([system, question, tokens(5)])]
     every += [np.concatenate([system, tokens(23)]), tokens(14)]
-    return [Example((TokenSequence(own, random.random(len(own)) < 0.6),), row) for row, own in enumerate(every)]
+    return [Example((TokenSequence(ids, random.random(len(ids)) < 0.6),), row) for row, ids in enumerate(every)]
 
 
 def trained_engine(model, engine, **settings):

@@ -102,9 +102,9 @@ class Tree:
                 outlines.append(Outline((block,), depth, (block,)))
                 start, depth = block.stop, depth + len(block)
             if self.children[segment]:
-                trunk, tip = self._trunk(segment, range(start, stop), depth, size)
+                trunk, children = self._trunk(segment, range(start, stop), depth, size)
                 outlines.append(trunk)
-                hang(self.children[tip], trunk.end)
+                hang(children, trunk.end)
             else:
                 outlines.append(Outline((range(start, stop),), depth))
         return outlines
@@ -112,18 +112,21 @@ class Tree:
     def _subtree(self, segment: int) -> range:
         return range(self.starts[segment], self.ends[segment])
 
-    def _trunk(self, tip: int, first: range, depth: int, size: int) -> tuple[Outline, int]:
+    def _trunk(self, tip: int, first: range, depth: int, size: int) -> tuple[Outline, list[int]]:
         """A piece that follows the largest child down, and takes short side branches along. Without that, a log whose
-        every reply is a side branch would fall into as many tiny pieces."""
-        nodes, spine = [first], [first]
-        while self.children[tip]:
-            *others, largest = sorted(self.children[tip], key=lambda child: len(self._subtree(child)))
+        every reply is a side branch would fall into as many tiny pieces. Also returns the children that are left."""
+        nodes, spine, children = [first], [first], self.children[tip]
+        while children:
+            *others, largest = sorted(children, key=lambda child: len(self._subtree(child)))
             sides, onward = list(map(self._subtree, others)), range(self.starts[largest], self.stops[largest])
-            fits = sum(map(len, [*nodes, *sides, onward])) <= size
-            if not fits or len(self._subtree(largest)) <= size or sum(map(len, sides)) > size // 4:
+            room = size - sum(map(len, nodes + sides))
+            if room < 0 or len(self._subtree(largest)) <= size or sum(map(len, sides)) > size // 4:
                 break
-            nodes, spine, tip = [*nodes, *sides, onward], [*spine, onward], largest
-        return Outline(tuple(nodes), depth, tuple(spine)), tip
+            nodes, children = nodes + sides, [largest]
+            if len(onward) > room:
+                break
+            nodes, spine, children = [*nodes, onward], [*spine, onward], self.children[largest]
+        return Outline(tuple(nodes), depth, tuple(spine)), children
 
 
 def visits(outlines: Sequence[Outline], joined_size: int) -> list[Visit]:

@@ -42,6 +42,7 @@ from workbench.models.architecture import Architecture, Shapes
 from workbench.models.rope import long_rope_threshold
 from workbench.models.stored import stored_tensors
 from workbench.models.vision import VisionShape
+from workbench.progress import OnProgress, ignore
 
 log = logging.getLogger(__name__)
 
@@ -70,6 +71,7 @@ class BaseEngine(ABC):
         self.prompt_cache = PromptCache(0, self._copy_tokens)
         self.check_fault: str | None = None  # the first that the check at load found
         self._checking = False  # a pass is part of that check, so it has no dropout
+        self.on_progress: OnProgress = ignore  # hears of long waits while the engine loads
         self._passes = 0
 
     # What a subclass supplies. `fast` is False for one sequence through the library's own forward pass.
@@ -165,7 +167,7 @@ class BaseEngine(ABC):
     def run_for_check(self, pack: Pack, fast: bool, backward: bool) -> check.Result:
         """The pack on one path, without dropout. It leaves no gradient behind."""
         if not backward:
-            return check.Result(self._score_pieces(pack, fast, False).logprobs, [])
+            return check.Result(self._score_subpacks(pack, fast, False).logprobs, [])
         self._checking = True
         try:
             logprobs = self._forward_backward(pack, pack.collect([1.0] * len(pack.sequences)), fast)()
@@ -189,7 +191,7 @@ class BaseEngine(ABC):
     def score(self, pack: Pack, reference: bool = False) -> Scores:
         if reference and self.load_reference:
             return self._reference_model.score(pack)
-        return self._score_pieces(pack, self.config.packing != "off", reference)
+        return self._score_subpacks(pack, self.config.packing != "off", reference)
 
     def forward_backward(self, pack: Pack, weights: Weights) -> Callable[[], np.ndarray]:
         self.prompt_cache.clear()  # the backward pass was planned with its memory
@@ -200,15 +202,15 @@ class BaseEngine(ABC):
             return lambda: np.zeros(0, np.float32)
         if self.device == "cpu":
             keep_freed_memory()
-        pieces = self._pieces(pack, fast)
+        subpacks = self._subpacks(pack, fast)
         with self._guard():
-            if fast and len(pieces) == 1:
+            if fast and len(subpacks) == 1:
                 return self._train(pack, fast, weights)
-            # A shared target's weight is the sum over its sequences, so only one piece may carry it.
+            # A shared target's weight is the sum over its sequences, so only one subpack may carry it.
             left = np.array(weights(self.score(pack).logprobs) if callable(weights) else weights, np.float32)
             results = []
-            for piece, targets in pieces:
-                results.append((targets, self._train(piece, fast, left[targets])))
+            for subpack, targets in subpacks:
+                results.append((targets, self._train(subpack, fast, left[targets])))
                 left[targets] = 0
 
         def logprobs() -> np.ndarray:
@@ -332,12 +334,12 @@ class BaseEngine(ABC):
             return find_fault()
         return self.check_fault
 
-    def _score_pieces(self, pack: Pack, fast: bool, reference: bool) -> Scores:
+    def _score_subpacks(self, pack: Pack, fast: bool, reference: bool) -> Scores:
         count = len(pack.target_nodes)
         scores = Scores(np.zeros(count, np.float32), np.zeros(count, bool))
         with self._guard():
-            for piece, targets in self._pieces(pack, fast):
-                scores.logprobs[targets], scores.likeliest[targets] = self._score_tree(piece, fast, reference)
+            for subpack, targets in self._subpacks(pack, fast):
+                scores.logprobs[targets], scores.likeliest[targets] = self._score_tree(subpack, fast, reference)
         return scores
 
     def _score_tree(self, pack: Pack, fast: bool, reference: bool) -> Scores:
@@ -352,8 +354,9 @@ class BaseEngine(ABC):
             return self._backward(pack, fast, weights, self._next_seed())
         return depth_first.train(self._traverse(route.plan, route.depth, False), pack, route, weights, self._next_seed)
 
-    def _pieces(self, pack: Pack, fast: bool) -> list[tuple[Pack, np.ndarray]]:
-        """The packs that really run, each with the places of its targets among the whole pack's."""
+    def _subpacks(self, pack: Pack, fast: bool) -> list[tuple[Pack, np.ndarray]]:
+        """The packs that really run, each with the places of its targets among the whole pack's. The plain path takes
+        each sequence alone, and LongRoPE the short sequences apart from the long."""
         threshold = long_rope_threshold(self.model_config) or np.inf
         groups: dict[int, list[int]] = {}
         for index, targets in enumerate(pack.sequence_targets):
@@ -362,14 +365,14 @@ class BaseEngine(ABC):
                 groups.setdefault(int(is_long) if fast else index, []).append(index)
         if fast and len(groups) == 1:
             return [(pack, np.arange(len(pack.target_nodes)))]
-        pieces, sequences = [], pack.sequences
+        subpacks, sequences = [], pack.sequences
         for group in groups.values():
-            piece = make_pack([Example((sequences[index],)) for index in group], self.config.packing == "tree")
-            places = np.zeros(len(piece.target_nodes), np.int64)
-            for index, targets in zip(group, piece.sequence_targets, strict=True):
+            subpack = make_pack([Example((sequences[index],)) for index in group], self.config.packing == "tree")
+            places = np.zeros(len(subpack.target_nodes), np.int64)
+            for index, targets in zip(group, subpack.sequence_targets, strict=True):
                 places[targets] = pack.sequence_targets[index]
-            pieces.append((piece, places))
-        return pieces
+            subpacks.append((subpack, places))
+        return subpacks
 
     def _next_seed(self) -> int:
         self._passes += 1

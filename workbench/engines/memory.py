@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import functools
+import importlib.util
 import os
 import typing
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ from workbench.models.architecture import Architecture, LayerShape
 # What a layer computes again in the backward pass (gradient checkpointing). "offload" is "all", with the layer's input
 # waiting in main memory.
 Recomputed = Literal["none", "attention", "mlp", "all", "offload"]
-DEPTH_FIRST_ENGINES: tuple[str, ...] = ()
+DEPTH_FIRST_ENGINES: tuple[str, ...] = ("torch",)
 LEAST_CHUNK = 256
 MOST_ANCESTORS_AT_ONCE = 8192  # in one call of an attention kernel on PyTorch
 _PLANNED_SHARE = 0.95  # of the limit, since the estimate may be a little low
@@ -85,6 +86,11 @@ class Plan:
     def enough_tokens(self) -> int:
         """A larger pass is no faster for each token."""
         return max(self.longest, 4096 if self._on_cpu else 16384)
+
+    @property
+    def recurrent_block(self) -> int:
+        """Tokens that a recurrent layer takes at once on PyTorch. fla-core's kernels keep little, and like many."""
+        return self.chunk_size if self._on_cuda and _has_fla() else self.block_size
 
     @functools.cached_property
     def least_efficient(self) -> int:
@@ -165,7 +171,7 @@ class Plan:
         if not self._may_offload:
             return count
         main_memory = _OFFLOADED_SHARE * host_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        layer_input = max(tokens, 1) * self.architecture.hidden * _number_size(self.config)
+        layer_input = max(tokens, 1) * self.architecture.stream_width * _number_size(self.config)
         return count + min(count, int(main_memory // layer_input))
 
     @property
@@ -267,19 +273,25 @@ class Plan:
     def _layer_numbers(self, layer: LayerShape, mode: Recomputed, tokens: int) -> tuple[float, float]:
         """What a layer keeps of each token for its backward pass, and what it needs in all while that runs."""
         config, hidden, habits = self.config, self.architecture.hidden, self._habits
-        fused = config.method == "lora" and not config.dropout and not self.plain
-        attention = (2 * hidden + layer.attention_width) * (1 if fused else 2)
+        tuned = not self.plain and self.architecture.path == "tuned"
+        fused = tuned and config.method == "lora" and not config.dropout
+        width, in_block = layer.attention_width, 0
+        if layer.recurrent and tuned and config.engine == "torch" and tokens > self.recurrent_block:
+            width, in_block = 2 * hidden, 2 * self.recurrent_block * width  # it recomputes a block at a time
+        attention = (2 * hidden + width) * (1 if fused else 2)
         mlp = (2 * hidden + 2 * layer.mlp_width) * (1 if fused else 2.2)
-        kept = {"none": attention + mlp, "attention": hidden + mlp, "mlp": attention + hidden, "all": hidden}
-        chunk = tokens if self.plain else min(tokens, self.chunk_size)
-        whole = tokens * (2 * hidden + (0 if mode in ("none", "mlp") else attention))
+        stream = self.architecture.stream_width
+        kept = {"none": attention + mlp, "attention": stream + mlp, "mlp": attention + hidden, "all": stream}
+        chunk = min(tokens, self.chunk_size) if tuned else tokens
+        whole = tokens * (2 * stream + (0 if mode in ("none", "mlp") else attention))
         chunked = 0 if mode in ("none", "attention") else chunk * mlp
         if self.architecture.bits or config.bits:  # one matrix at a time is dequantized
             chunked += 2 * layer.mlp_width * hidden
-        gradients = max(
-            tokens * 3 * layer.attention_width * habits.working, chunk * 4 * layer.mlp_width * habits.chunked
+        in_attention, in_mlp = (
+            (tokens * 3 * width + in_block) * habits.working,
+            chunk * 4 * layer.mlp_width * habits.chunked,
         )
-        return kept.get(mode, 0), whole * habits.working + chunked * habits.chunked + gradients
+        return kept.get(mode, 0), whole * habits.working + chunked * habits.chunked + max(in_attention, in_mlp)
 
 
 def memory_limit(config: EngineConfig) -> int:
@@ -298,6 +310,11 @@ def _recomputed(choice: str, index: int, layer: LayerShape) -> Recomputed:
     if choice in by_layer:
         return "all" if by_layer[choice] else "none"
     return typing.cast(Recomputed, choice)
+
+
+@functools.cache
+def _has_fla() -> bool:
+    return importlib.util.find_spec("fla") is not None
 
 
 def _linear_shapes(layer: LayerShape) -> list[tuple[int, int]]:

@@ -136,12 +136,10 @@ def _has_room_for_chunks(plan: Plan, chunk: int) -> bool:
     """Beside the longest sequence as a whole or, once the chunks are of a moderate size, in pieces of at least one."""
     if plan.least_peak(max(plan.longest, chunk)) <= plan.room:
         return True
-    return (
-        plan.depth_first
-        and chunk <= 2048
-        and chunk < plan.longest
-        and _route(plan, _forest([plan.longest]), chunk).fits
-    )
+    if not plan.depth_first or chunk > 2048:
+        return False
+    route = choose_route(plan, _forest([plan.longest]))
+    return route.fits and route.largest >= chunk
 
 
 def _most_tokens(plan: Plan, least: int, wanted: int) -> int:

@@ -14,3 +14,6 @@ if Path("/sys/kernel/mm/transparent_hugepage").is_dir():
 os.environ.setdefault("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1")
 # Above this share of what Metal grants, MPS frees cached buffers. Its default is 1.4, and no limit may lie below it.
 os.environ.setdefault("PYTORCH_MPS_LOW_WATERMARK_RATIO", "0.7")
+# A plan fills an NVIDIA card with tensors of many sizes, and fixed segments would leave holes between them.
+if "PYTORCH_ALLOC_CONF" not in os.environ:
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")

@@ -1,5 +1,6 @@
 """All that this engine takes from its libraries' private parts. Each has a public fallback, or fails with a message."""
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -169,6 +170,13 @@ def shorten_fla_autotuning(candidates: int) -> None:
             kernel = kernel.fn if isinstance(kernel, Heuristics) else kernel
             if isinstance(kernel, Autotuner) and "prune_configs" not in vars(kernel):
                 kernel.prune_configs = shortlist(kernel.prune_configs)
+
+
+def stop_using_fla() -> None:
+    """transformers takes fla's kernel wherever it is installed, and has no switch. Its own code lies underneath."""
+    from transformers.models.qwen3_5 import modeling_qwen3_5 as library
+
+    library.torch_chunk_gated_delta_rule = inspect.unwrap(library.torch_chunk_gated_delta_rule)
 
 
 def _oddness(variant: Any) -> tuple[int, ...]:

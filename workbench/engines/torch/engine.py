@@ -4,6 +4,7 @@ import functools
 import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,30 +14,36 @@ from torch import Tensor
 
 from workbench.config.engine import EngineConfig
 from workbench.data.packing import Pack, PackedImages
+from workbench.data.pieces import Piece
 from workbench.engines import check
 from workbench.engines.adapter import Adapter
 from workbench.engines.base import BaseEngine, Slot
 from workbench.engines.generation import Decoder
 from workbench.engines.heap import returning_freed_memory
 from workbench.engines.image_features import Features
-from workbench.engines.protocol import Arrays, Scores, Weights
-from workbench.engines.torch import plain
+from workbench.engines.memory import Plan
+from workbench.engines.protocol import Arrays, Scores, Traversal, Weights
+from workbench.engines.torch import compat, plain
 from workbench.engines.torch.device import Device, guard_memory
-from workbench.engines.torch.fast.flash_attention import FlashAttention, plan_calls
+from workbench.engines.torch.fast import cuda_attention, tiled_attention
+from workbench.engines.torch.fast.attention import Tiling
 from workbench.engines.torch.fast.graphs import Graphs
-from workbench.engines.torch.fast.stack import Attention, PackTensors, Stack
-from workbench.engines.torch.fast.tiled_attention import TiledAttention
-from workbench.engines.torch.fast.trunk_attention import TrunkAttention, split_trunk
+from workbench.engines.torch.fast.layers import Layer
+from workbench.engines.torch.fast.offload import in_main_memory
+from workbench.engines.torch.fast.parts import take_apart
+from workbench.engines.torch.fast.stack import Forward, PackTensors, Stack
+from workbench.engines.torch.fast.traversal import Ancestors, Place
 from workbench.engines.torch.generation import FastDecoder, copy_tokens
 from workbench.engines.torch.images import EncodedImages, TorchFeatures
 from workbench.engines.torch.library_generation import LibraryDecoder, example_cache
 from workbench.engines.torch.model import loading
 from workbench.engines.torch.model.lora import Adapters
-from workbench.engines.torch.model.quantized import QuantizedLinear
+from workbench.engines.torch.model.quantized import QuantizedLinear, quantize_embeddings
 from workbench.engines.torch.optimizer import Parameters
 from workbench.models.architecture import Shapes
 from workbench.models.rope import long_rope_threshold
 from workbench.models.vision import VisionShape, is_trained
+from workbench.progress import Progress
 
 
 class TorchEngine(BaseEngine):
@@ -49,26 +56,32 @@ class TorchEngine(BaseEngine):
         self._dtype = getattr(torch, config.dtype)
         with guard_memory(), returning_freed_memory():
             self.model = loading.load_model(config, folder, self.architecture, self._device.place)
+            if config.quantize_embeddings and config.bits:
+                quantize_embeddings(self.model, config.bits)
         self._linear_layers = loading.linear_layers(self.model, bool(self.architecture.vision))
         self._adapters: Adapters | None = None
         self._full = False
-        self._flash = (
-            self.device == "cuda" and config.dtype == "bfloat16" and torch.cuda.get_device_capability()[0] >= 8
-        )
+        generation = torch.cuda.get_device_capability()[0] if self.device == "cuda" else 0
+        self._flash = config.dtype == "bfloat16" and generation >= 8
+        self._cudnn = self._flash and config.compile and generation == 9  # where it is known to be the faster
+        self._fla = False
 
     def linear_layers(self) -> Shapes:
         return {name: loading.matrix_shape(layer) for name, layer in self._linear_layers.items()}
 
     def base_weights(self) -> Iterator[tuple[str, np.ndarray]]:
         for name, layer in self.model.named_modules():
-            if isinstance(layer, QuantizedLinear):
+            is_tied_head = self.architecture.tied and layer is self.model.get_output_embeddings()
+            if isinstance(layer, QuantizedLinear) and not is_tied_head:
                 yield f"{name}.weight", layer.dequantize().float().cpu().numpy()
 
     def attach(self, adapter: Adapter | None) -> None:
         with guard_memory():
             if adapter is None:
                 self._full = True
-                trained = {name: one for name, one in self.model.named_parameters() if is_trained(name, self.config)}
+                trained = {
+                    name: weight for name, weight in self.model.named_parameters() if is_trained(name, self.config)
+                }
                 self._parameters = Parameters(trained, self._dtype, self._device.place)
             else:
                 self._adapters = Adapters(adapter, self._linear_layers, self._dtype, self._device.place)
@@ -76,7 +89,17 @@ class TorchEngine(BaseEngine):
 
     def prepare(self, longest: int, trains: bool = False) -> None:
         self._start_weights = self._parameters.snapshot() if self.start else None
+        if self.device == "cuda" and any(layer.kind == "linear" for layer in self.architecture.layers):
+            from workbench.engines.torch.fast import linear_attention  # which imports the model's own code
+
+            if linear_attention.prepare_kernels():  # the check at load is their first use
+                self._fla = True
+                self.on_progress(Progress("Compiling the kernels for linear attention"))
         super().prepare(longest, trains)
+        if trains and self.plan.offloads_embedding:
+            weight = self.model.get_input_embeddings().weight
+            weight.data = in_main_memory(weight.data)
+            self._device.release()
 
     def sum_over_workers(self, values: np.ndarray) -> np.ndarray:
         total = torch.tensor(values)
@@ -88,7 +111,8 @@ class TorchEngine(BaseEngine):
 
     @functools.cached_property
     def _stack(self) -> Stack:
-        return Stack(self.model, self.architecture, self._adapters, self._full)
+        long_rope = self.model.get_decoder().rotary_emb if long_rope_threshold(self.model_config) else None
+        return Stack(take_apart(self.model, self.architecture, self._adapters), self._adapters, self._full, long_rope)
 
     @functools.cached_property
     def _replayable(self) -> bool:
@@ -99,74 +123,89 @@ class TorchEngine(BaseEngine):
     @functools.cached_property
     def _graphs(self) -> Graphs | None:
         fused = all(projection.fused for layer in self._stack.layers for projection in layer.projections)
-        latent = self.architecture.family.latent_attention
-        suits = self._flash and self._replayable and fused and not latent
-        return Graphs(self._stack, self._device, self._cudnn) if suits else None
+        layers = self._stack.layers
+        if not (self._replayable and fused and all(map(self._takes_flash, layers))):
+            return None
+        if self.architecture.family.latent_attention:
+            return None
+        trunks = all(self._takes_cudnn(layer) and not layer.window for layer in layers)
+        return Graphs(self._stack, self._device, trunks)
 
-    @functools.cached_property
-    def _cudnn(self) -> bool:
-        suits = all(layer.kind == "full" and layer.head_size in (64, 128) for layer in self._stack.layers)
-        return suits and self.config.compile and torch.cuda.get_device_capability()[0] == 9
+    def _takes_flash(self, layer: Layer) -> bool:
+        return self._flash and layer.head_size in cuda_attention.FLASH_HEAD_SIZES and not layer.softcap
+
+    def _takes_cudnn(self, layer: Layer) -> bool:
+        return self._cudnn and layer.head_size in cuda_attention.CUDNN_HEAD_SIZES
+
+    def _use_portable_kernels(self) -> bool:
+        if not (self._flash or self._fla):
+            return False
+        if self._fla:
+            compat.stop_using_fla()
+        self._flash = self._cudnn = self._fla = False
+        self._graphs = None
+        return True
 
     def _new_features(self, shape: VisionShape) -> Features:
         return TorchFeatures(self.model, self.config, shape, self.folder)
 
     @torch.no_grad()
-    def _see(self, packed_images: PackedImages | None, reference: bool = False) -> EncodedImages | None:
-        return (
-            EncodedImages.send(packed_images, self._features.of(packed_images.images, reference), self._device.send)
-            if packed_images
-            else None
-        )
+    def _encode_images(self, packed: PackedImages | None, reference: bool = False) -> EncodedImages | None:
+        if packed is None:
+            return None
+        return EncodedImages.send(packed, self._features.of(packed.images, reference), self._device.send)
 
-    def _batch(self, pack: Pack, seen: EncodedImages | None = None) -> PackTensors:
+    def _send(self, pack: Pack, images: EncodedImages | None, place: Place | None = None) -> PackTensors:
         arrays = pack.tokens, pack.positions, pack.target_nodes, pack.target_tokens
         joined = self._device.send(np.concatenate(arrays, dtype=np.int64))
         tokens, positions, nodes, targets = joined.split([len(array) for array in arrays])
-        return PackTensors(pack, tokens, positions, nodes, targets, self._attention(pack, positions), seen)
 
-    def _attention(self, pack: Pack, positions: Tensor) -> Attention:
-        if not self._flash:
-            return TiledAttention(pack, positions, self.plan.block_size)
-        trunk = split_trunk(pack) if self._cudnn else None
-        if trunk and len(calls := plan_calls(trunk[1])) == 1:
-            return TrunkAttention(trunk[0], calls[0].on_device(self._device.send))
-        return FlashAttention([call.on_device(self._device.send) for call in plan_calls(pack)])
+        @functools.cache
+        def of_kind(flash: bool, cudnn: bool, window: int | None, softcap: float | None) -> Tiling:
+            if flash:
+                return cuda_attention.cut(pack, self._device.send, window, cudnn, self._dtype)
+            return tiled_attention.cut(pack, positions, self.plan.block_size, window, softcap)
+
+        def tiling(layer: Layer) -> Tiling:
+            return of_kind(self._takes_flash(layer), self._takes_cudnn(layer), layer.window, layer.softcap)
+
+        return PackTensors(pack, tokens, positions, nodes, targets, tiling, images, place)
 
     @torch.no_grad()
     def _score(self, pack: Pack, fast: bool, reference: bool) -> Scores:
         with self._as_reference() if reference else nullcontext():
-            batch = self._batch(pack, self._see(pack.packed_images, reference))
-            scores = self._stack.score(batch, self.plan) if fast else plain.score(self.model, batch)
-        return Scores(*(tensor.cpu().numpy() for tensor in scores))
+            batch = self._send(pack, self._encode_images(pack.packed_images, reference))
+            return _fetch(self._stack.score(batch, self.plan) if fast else plain.score(self.model, batch))
 
     def _backward(self, pack: Pack, fast: bool, weights: Weights, seed: int) -> Callable[[], np.ndarray]:
-        if seen := self._see(pack.packed_images):
-            seen.features.requires_grad_(self._features.trained)
+        def forward(images: EncodedImages | None) -> Forward:
+            if not fast:
+                return plain.forward(self.model, self._send(pack, images), self.plan, seed)
+            replayed = (
+                self._graphs.forward(pack, self.plan) if self._graphs and not (images or self._checking) else None
+            )
+            return replayed or self._stack.forward(self._send(pack, images), self.plan, seed)
+
+        return self._add_gradient(pack, forward, weights)
+
+    def _traverse(self, plan: Plan, length: int, reference: bool) -> Traversal:
+        return _Traversal(self, plan, Ancestors(length), reference)
+
+    def _add_gradient(
+        self, pack: Pack, forward: Callable[[EncodedImages | None], Forward], weights: Weights
+    ) -> Callable[[], np.ndarray]:
+        if images := self._encode_images(pack.packed_images):
+            images.features.requires_grad_(self._features.trained)
         # Each stage is a backward pass of its own, which would otherwise wait for autograd's thread.
         with self._parameters.gathering(), torch.autograd.set_multithreading_enabled(False):
             with self._training():
-                logprobs, backward = (self._forward if fast else self._forward_plainly)(pack, seed, seen)
+                logprobs, backward = forward(images)
                 chosen = weights(logprobs.cpu().numpy()) if callable(weights) else weights
                 backward(self._device.send(np.asarray(chosen, np.float32)))
-            if pack.packed_images and seen and seen.features.grad is not None:
-                self._features.backward(pack.packed_images.images, seen.features.grad)
+            if pack.packed_images and images and images.features.grad is not None:
+                self._features.backward(pack.packed_images.images, images.features.grad)
         self._device.bound_cache()
         return lambda: logprobs.cpu().numpy()
-
-    def _forward(self, pack: Pack, seed: int, seen: EncodedImages | None) -> tuple[Tensor, Callable[[Tensor], None]]:
-        replayed = self._graphs.forward(pack, self.plan) if self._graphs and not (seen or self._checking) else None
-        return replayed or self._stack.forward(self._batch(pack, seen), self.plan, seed)
-
-    def _forward_plainly(
-        self, pack: Pack, seed: int, seen: EncodedImages | None
-    ) -> tuple[Tensor, Callable[[Tensor], None]]:
-        batch = self._batch(pack, seen)
-        if self.config.dropout:
-            torch.manual_seed(seed)
-        with torch.enable_grad(), plain.recomputing(self.model, self.plan.recomputed(len(pack.tokens))):
-            logprobs, _ = plain.score(self.model, batch)
-        return logprobs.detach(), lambda weights: logprobs.backward(-weights)
 
     def _update(self, lr: float) -> float:
         self._device.sum_over_workers(self._parameters.all_gradients())
@@ -174,7 +213,7 @@ class TorchEngine(BaseEngine):
 
     def _new_decoder(self, reference: bool) -> Decoder:
         weights = self._as_reference if reference else nullcontext
-        images = functools.partial(self._see, reference=reference)
+        images = functools.partial(self._encode_images, reference=reference)
         recurrent = any(layer.recurrent for layer in self.architecture.layers)
         tuned = self.config.packing != "off" and self.architecture.path == "tuned"
         if not tuned or recurrent or long_rope_threshold(self.model_config):
@@ -233,3 +272,38 @@ class TorchEngine(BaseEngine):
 
     def _guard(self) -> AbstractContextManager[None]:
         return guard_memory()
+
+
+@dataclass(frozen=True)
+class _Traversal:
+    """The protocol's `Traversal`."""
+
+    engine: TorchEngine
+    plan: Plan
+    ancestors: Ancestors
+    reference: bool
+
+    def forward(self, piece: Piece, seed: int | None) -> Callable[[], Scores]:
+        engine = self.engine
+        with engine._as_reference() if self.reference else nullcontext():
+            batch = self._send(piece, engine._encode_images(piece.packed_images, self.reference), descending=True)
+            with nullcontext() if seed is None else engine._training():
+                scores = engine._stack.score(batch, self.plan, seed)
+        engine._device.bound_cache()
+        return functools.partial(_fetch, scores)
+
+    def backward(self, piece: Piece, weights: Weights, seed: int) -> Callable[[], np.ndarray]:
+        def forward(images: EncodedImages | None) -> Forward:
+            return self.engine._stack.forward(self._send(piece, images, descending=False), self.plan, seed)
+
+        return self.engine._add_gradient(piece, forward, weights)
+
+    def _send(self, piece: Piece, images: EncodedImages | None, descending: bool) -> PackTensors:
+        if not (piece.depth or len(piece.spine)):  # it is a tree of its own
+            return self.engine._send(piece, images)
+        place = Place(self.ancestors, self.engine._device.send(piece.spine), piece.tip, descending)
+        return self.engine._send(piece, images, place)
+
+
+def _fetch(scores: tuple[Tensor, Tensor]) -> Scores:
+    return Scores(*(tensor.cpu().numpy() for tensor in scores))

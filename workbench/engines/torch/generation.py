@@ -167,7 +167,7 @@ class FastDecoder(TorchDecoder):
         return logits[: inputs.shape[1]]
 
     def _forward(self, inputs: Tensor, slots: slice, length: int) -> Tensor:
-        return self._stack.parts.logits(self._hidden(inputs, slots, length))
+        return self._stack.head.logits(self._hidden(inputs, slots, length))
 
     def _hidden(self, inputs: Tensor, slots: slice, length: int, images: EncodedImages | None = None) -> Tensor:
         """Add tokens to the cache. `inputs` is (token, place in the cache or position; rows; tokens in each)."""

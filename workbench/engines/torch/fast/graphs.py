@@ -15,12 +15,12 @@ from torch import Tensor
 from workbench.data.packing import Pack
 from workbench.engines.memory import Plan
 from workbench.engines.torch.device import Device
-from workbench.engines.torch.fast.flash_attention import Call, FlashAttention, plan_calls
-from workbench.engines.torch.fast.stack import Attention, PackTensors, Stack
-from workbench.engines.torch.fast.trunk_attention import TrunkAttention, split_trunk
+from workbench.engines.torch.fast.attention import Tiling
+from workbench.engines.torch.fast.cuda_attention import CudnnTile, FlashTile, inner_tiles
+from workbench.engines.torch.fast.layers import Layer
+from workbench.engines.torch.fast.stack import Forward, PackTensors, Stack
 
-# Up to this many tokens times a layer's weights, a large card finishes a layer sooner than Python launches it.
-_LAUNCH_BOUND = 2.5e11
+_LONG_SEGMENT = 8192  # from here on, cuDNN's attention saves more than a graph does
 _KEEPS_COMING = 16
 _MOST_GRAPHS = 32
 T = TypeVar("T")
@@ -55,7 +55,7 @@ class _Shape(NamedTuple):
     trunk: int
 
     def holds(self, other: "_Shape") -> bool:
-        return all(own >= size for own, size in zip(self, other, strict=True)) and self.trunk == other.trunk
+        return all(held >= size for held, size in zip(self, other, strict=True)) and self.trunk == other.trunk
 
     @property
     def queries(self) -> int:
@@ -79,10 +79,16 @@ class _Recording:
         self.weights = torch.zeros(shape.targets, device="cuda")
         tokens, positions, nodes, targets, key_nodes, query_bounds, key_bounds = self.inputs.split(sizes)
 
-        def forward() -> tuple[Tensor, Callable[[Tensor], None]]:
-            call = Call(slice(None), key_nodes, query_bounds.int(), key_bounds.int(), shape.longest, shape.longest)
-            attention: Attention = TrunkAttention(shape.trunk, call) if shape.trunk else FlashAttention([call])
-            return stack.forward(PackTensors(pack, tokens, positions, nodes, targets, attention), plan, 0)
+        def forward() -> Forward:
+            rest, bounds = slice(shape.trunk, shape.tokens), (query_bounds.int(), key_bounds.int())
+            trunk = [CudnnTile(slice(0, shape.tokens), slice(0, shape.trunk))] if shape.trunk else []
+
+            def tiling(layer: Layer) -> Tiling:
+                reach = layer.window - 1 if layer.window else None
+                flash = FlashTile(rest, rest, key_nodes, *bounds, shape.longest, shape.longest, reach=reach)
+                return Tiling([*trunk, flash], torch.bfloat16)
+
+            return stack.forward(PackTensors(pack, tokens, positions, nodes, targets, tiling), plan, 0)
 
         self.forward, (self.logprobs, backward) = recorder.record(forward)
         self.backward, _ = recorder.record(lambda: backward(self.weights))
@@ -94,18 +100,21 @@ class Graphs:
         self._seen: Counter[tuple[int, int]] = Counter()
         self._recordings: dict[_Shape, _Recording] = {}
 
-    def forward(self, pack: Pack, plan: Plan) -> tuple[Tensor, Callable[[Tensor], None]] | None:
+    def forward(self, pack: Pack, plan: Plan) -> Forward | None:
         """As `Stack.forward`, or None where this pack is better run directly."""
-        layer, tokens = plan.architecture.layers[0], _round_up(len(pack.tokens))
-        most = int(_LAUNCH_BOUND / sum(rows * columns for rows, columns in (layer.attention | layer.mlp).values()))
+        tokens, most = _round_up(len(pack.tokens)), plan.least_efficient
         # The graphs' memory is held apart from that of the packs that run directly.
         if tokens > most or 3 * plan.peak(tokens) - 2 * plan.peak(0) > plan.limit:
             return None
-        trunk, rest = (self._trunks and split_trunk(pack)) or (0, pack)
-        call, *more = plan_calls(rest)
-        count, ancestors = len(pack.target_nodes), int(call.key_bounds[-1]) - len(rest.tokens)
-        needed = _Shape(tokens, count, len(pack.parents), ancestors, call.most_keys, trunk)
-        shape = None if more else self._choose(needed, most // 20)
+        if self._trunks and np.diff(pack.bounds).max() >= _LONG_SEGMENT:
+            return None
+        has_trunk = self._trunks and len(pack.parents) > 1 and (pack.parents[1:] >= 0).all()
+        *others, call = inner_tiles(pack, None, for_cudnn=[0] if has_trunk else [])
+        if not isinstance(call, FlashTile) or any(isinstance(tile, FlashTile) for tile in others):
+            return None
+        trunk, count = call.queries.start, len(pack.target_nodes)
+        ancestors = int(call.key_bounds[-1] - call.query_bounds[-1])
+        shape = self._choose(_Shape(tokens, count, len(pack.parents), ancestors, call.most_keys, trunk), most // 20)
         if shape is None:
             return None
         if shape not in self._recordings:
@@ -142,7 +151,7 @@ def _round_up(size: int) -> int:
     return -(-size // unit) * unit
 
 
-def _padded(pack: Pack, call: Call, shape: _Shape) -> np.ndarray:
+def _padded(pack: Pack, call: FlashTile, shape: _Shape) -> np.ndarray:
     """Spare targets get weight 0. Spare tokens and keys fill further segments, from which no gradient flows."""
     key_nodes = np.arange(call.key_bounds[-1]) if call.key_nodes is None else call.key_nodes
     spare = shape.longest * np.arange(1, shape.bounds - len(call.key_bounds) + 1)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from workbench.engines.torch.fast import layers
 from workbench.engines.torch.fast.gemma4_layer import Gemma4Layer
-from workbench.engines.torch.fast.kernels import multiply
+from workbench.engines.torch.fast.head import Head
 from workbench.engines.torch.fast.layers import Layer, Positions, Stage
 from workbench.engines.torch.fast.library_layers import LibraryDecoderParts
 from workbench.engines.torch.model.loading import decoder_layers
@@ -28,16 +28,7 @@ class ModelParts:
     layer_inputs: Callable[[Tensor, Tensor], Callable[[Layer], Any]]  # from the same, or from a VLM's axes
     layers: Sequence[Layer]
     final_norm: Stage  # with the multiplier of the logits folded in
-    head: Tensor  # (vocabulary, hidden)
-    head_bias: Tensor | None
-    logit_softcap: float | None  # logits = cap · tanh(logits / cap)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        """From `final_norm`'s output, for generation. `head.py` does the same in chunks, with its derivative."""
-        logits = multiply(hidden, self.head)
-        if self.head_bias is not None:
-            logits = logits + self.head_bias
-        return self.logit_softcap * torch.tanh(logits / self.logit_softcap) if self.logit_softcap else logits
+    head: Head
 
 
 def take_apart(model: nn.Module, architecture: Architecture, adapters: Adapters | None) -> ModelParts:
@@ -54,9 +45,7 @@ def take_apart(model: nn.Module, architecture: Architecture, adapters: Adapters 
     def final_norm(x: Tensor) -> Tensor:
         return _times(norm(x[:, : family.hidden] if x.shape[1] > family.hidden else x), family.logit_multiplier)
 
-    return ModelParts(
-        body.embed, body.layer_inputs, body.layers, final_norm, head.weight, head.bias, family.logit_softcap
-    )
+    return ModelParts(body.embed, body.layer_inputs, body.layers, final_norm, Head(head, family.logit_softcap))
 
 
 class _TunedDecoderParts:

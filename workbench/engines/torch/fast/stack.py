@@ -1,28 +1,29 @@
-"""The fast path: a pack through the layers, and back one stage at a time.
-
-Each stage is a small autograd graph of its own, kept or made again as the plan says. A plain loop goes back through
-them, so recomputation never re-enters autograd, and a recomputed MLP holds one chunk at a time.
-"""
+"""The fast path: a pack, or a piece of one, through the layers and back."""
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from workbench.data.packing import Pack
-from workbench.engines.memory import Plan, Recomputed
-from workbench.engines.torch.fast import head
+from workbench.data.pieces import Piece
+from workbench.engines.memory import Plan
+from workbench.engines.torch.fast import stages
+from workbench.engines.torch.fast.attention import Tiling
 from workbench.engines.torch.fast.layers import Context, Layer, Stage
-from workbench.engines.torch.fast.linear_attention import mix_recurrently
-from workbench.engines.torch.fast.parts import take_apart
+from workbench.engines.torch.fast.offload import Offloader
+from workbench.engines.torch.fast.parts import ModelParts
+from workbench.engines.torch.fast.traversal import Place, TreeContext
 from workbench.engines.torch.images import EncodedImages
 from workbench.engines.torch.model.lora import Adapters
-from workbench.models.architecture import Architecture
+from workbench.engines.torch.model.overriding import overridden
 
-Attention = Callable[[Tensor, Tensor, Tensor, float, int | None], Tensor]
+# The targets' log-probabilities, and the backward pass, which takes a weight for each.
+Forward = tuple[Tensor, Callable[[Tensor], None]]
 
 
 @dataclass(frozen=True)
@@ -34,21 +35,26 @@ class PackTensors:
     positions: Tensor
     target_nodes: Tensor
     target_tokens: Tensor
-    attention: Attention
-    seen: EncodedImages | None = None
+    tiling: Callable[[Layer], Tiling]
+    images: EncodedImages | None = None
+    place: Place | None = None  # of a piece
 
 
 class Stack:
-    def __init__(self, model: nn.Module, architecture: Architecture, adapters: Adapters | None, full: bool) -> None:
-        self.parts = take_apart(model, architecture, adapters)
-        self.layers, self.final_norm, self.head = self.parts.layers, self.parts.final_norm, self.parts.head
-        self._full = full
-        self._random = bool(adapters and adapters.dropout)
+    """The model's parts, with the loops over its layers. `full` is full fine-tuning, and `long_rope` a rotary
+    embedding whose frequencies depend on the length of the sequence."""
+
+    def __init__(self, parts: ModelParts, adapters: Adapters | None, full: bool, long_rope: nn.Module | None) -> None:
+        self._long_rope = long_rope
+        self.parts, self.layers, self.head, self._full = parts, parts.layers, parts.head, full
+        self._has_dropout = bool(adapters and adapters.dropout)
         adapted = [bool(adapters and adapters.by_layer.keys() & set(layer.module.modules())) for layer in self.layers]
         self._first_trained = adapted.index(True) if any(adapted) else 0
 
-    def layer_inputs(self, tokens: Tensor, positions: Tensor, seen: EncodedImages | None) -> Callable[[Layer], Any]:
-        return self.parts.layer_inputs(tokens, positions if seen is None or seen.axes is None else seen.axes)
+    def layer_inputs(
+        self, tokens: Tensor, positions: Tensor, images: EncodedImages | None
+    ) -> Callable[[Layer], object]:
+        return self.parts.layer_inputs(tokens, positions if images is None or images.axes is None else images.axes)
 
     @torch.no_grad()
     def hidden(
@@ -58,142 +64,100 @@ class Stack:
         context: Context,
         wanted: Tensor | None,
         chunk: int,
-        seen: EncodedImages | None,
+        images: EncodedImages | None,
+        seed: int | None = None,
     ) -> Tensor:
         """The final hidden states of the `wanted` tokens, with no gradient."""
         x = self.parts.embed(tokens, positions)
         for index, layer in enumerate(self.layers):
-            x = layer.mix(seen.show(x, index) if seen else x, context, wanted if layer is self.layers[-1] else None)
-            x = torch.cat([layer.feed(part) for part in x.split(chunk)]) if len(x) > chunk else layer.feed(x)
-        return self.final_norm(x)
+            x = images.show(x, index) if images else x
+            x = stages.skim_layer(self._mix(layer, context, wanted), layer, x, chunk, self._layer_seed(seed, index))
+        return self.parts.final_norm(x)
 
     @torch.no_grad()
-    def score(self, batch: PackTensors, plan: Plan) -> tuple[Tensor, Tensor]:
+    def score(self, batch: PackTensors, plan: Plan, seed: int | None = None) -> tuple[Tensor, Tensor]:
+        """As `Head.score`. With a seed, dropout is that of `forward`."""
+        context = self._context(batch, plan)
         hidden = self.hidden(
-            batch.tokens, batch.positions, _Tree(self, batch, plan), batch.target_nodes, plan.chunk_size, batch.seen
+            batch.tokens, batch.positions, context, batch.target_nodes, plan.chunk_size, batch.images, seed
         )
-        return head.score(hidden, self.parts, batch.target_tokens, plan.loss_chunk)
+        return self.head.score(hidden, batch.target_tokens, plan.loss_chunk)
 
     @torch.no_grad()
-    def forward(self, batch: PackTensors, plan: Plan, seed: int) -> tuple[Tensor, Callable[[Tensor], None]]:
-        """The targets' log-probabilities, and the backward pass, which takes a weight for each."""
-        context, modes = _Tree(self, batch, plan), plan.recomputed(len(batch.tokens))
-        with torch.set_grad_enabled(self._full):
-            embedded = self.parts.embed(batch.tokens, batch.positions)
-        x, tape = embedded.detach(), []
-        if not self._full:
-            del embedded
-        for index, layer in enumerate(self.layers):
-            wanted = batch.target_nodes if layer is self.layers[-1] else None
-            mix = functools.partial(layer.mix, context=context, wanted=wanted)
-            trained = index >= self._first_trained or bool(batch.seen and batch.seen.features.requires_grad)
-            if batch.seen and index < len(batch.seen.features):
-                x, back = _run(functools.partial(batch.seen.show, level=index), x, trained, None)
-                tape += [back] if trained else []
-            seeds = seed + (index << 20) if self._random else None
-            x, back = _run_layer(mix, layer, x, modes[index] if trained else "all", plan.chunk_size, seeds)
-            if trained:
-                tape.append(back)
-        hidden, back = _run(self.final_norm, x, True, None)
+    def forward(self, batch: PackTensors, plan: Plan, seed: int) -> Forward:
+        """Keeps what the plan allows for the backward pass."""
+        tape: list[Stage] = []
+        hidden, back = stages.run(self.parts.final_norm, self._record_layers(batch, plan, seed, tape), True, None)
         tape.append(back)
-        logprobs, slopes = head.score_with_slopes(hidden, self.parts, batch.target_tokens, plan.loss_chunk)
-        unspent = [slopes, hidden]
+        logprobs, grad_hidden = self.head.score_with_gradient(hidden, batch.target_tokens, plan.loss_chunk)
+        unspent = [grad_hidden, hidden]  # in a list, so that the backward pass can let go of them
 
         @torch.no_grad()
         def backward(weights: Tensor) -> None:
             if self._full:
-                head.add_gradient(unspent[1], self.parts, batch.target_tokens, weights, plan.loss_chunk)
+                self.head.add_gradient(unspent[1], batch.target_tokens, weights, plan.loss_chunk)
             gradient = unspent[0].mul_(weights[:, None])
             unspent.clear()
             while tape:
                 gradient = tape.pop()(gradient)
-            if self._full:
-                embedded.backward(gradient)
 
         return logprobs, backward
 
+    def _record_layers(self, batch: PackTensors, plan: Plan, seed: int, tape: list[Stage]) -> Tensor:
+        """The last layer's output for each target. Each way back goes onto the tape."""
+        context, images, chunk = self._context(batch, plan), batch.images, plan.chunk_size
+        modes = plan.recomputed(len(batch.tokens))
+        offloader = Offloader(self._copy_stream) if "offload" in modes else None
+        first_trained = 0 if images and images.features.requires_grad else self._first_trained
+        x = self._embed(batch, tape)
+        for index, (layer, mode) in enumerate(zip(self.layers, modes, strict=True)):
+            mix, layer_seed = self._mix(layer, context, batch.target_nodes), self._layer_seed(seed, index)
+            if index < first_trained:
+                x = stages.skim_layer(mix, layer, images.show(x, index) if images else x, chunk, layer_seed)
+                continue
+            if images and index < len(images.features):
+                x, back = stages.run(functools.partial(images.show, level=index), x, True, None)
+                tape.append(back)
+            if offloader and mode == "offload":
+                offloader.push(x)
+                back = stages.recomputation(mix, layer, offloader.pop, chunk, layer_seed)
+                x = stages.skim_layer(mix, layer, x, chunk, layer_seed)
+            else:
+                x, back = stages.run_layer(mix, layer, x, mode, chunk, layer_seed)
+            tape.append(back)
+        return x
 
-class _Tree:
-    def __init__(self, stack: Stack, batch: PackTensors, plan: Plan) -> None:
-        self.inputs = stack.layer_inputs(batch.tokens, batch.positions, batch.seen)
-        self._batch, self._block_size = batch, plan.block_size
+    def _embed(self, batch: PackTensors, tape: list[Stage]) -> Tensor:
+        with torch.set_grad_enabled(self._full):
+            embedded = self.parts.embed(batch.tokens, batch.positions)
+        if self._full:
+            tape.append(embedded.backward)
+        return embedded.detach()
 
-    def attend(self, layer: Layer, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        if layer.softcap or layer.sinks is not None:
-            raise NotImplementedError("tree attention has no soft cap and no sinks")
-        return self._batch.attention(queries, keys, values, layer.scale, layer.window)
+    def _context(self, batch: PackTensors, plan: Plan) -> TreeContext:
+        with self._rotating_as_in_whole(batch.pack):
+            of_layer = self.layer_inputs(batch.tokens, batch.positions, batch.images)
+            inputs = {layer: of_layer(layer) for layer in self.layers}
+        return TreeContext(batch.pack, inputs.__getitem__, batch.tiling, plan.recurrent_block, batch.place)
 
-    def recur(self, layer: Layer, x: Tensor) -> Tensor:
-        return mix_recurrently(layer.advance, x, self._batch.pack, self._block_size)
+    def _rotating_as_in_whole(self, pack: Pack) -> AbstractContextManager[None]:
+        """LongRoPE goes by the greatest position that it is given, so a piece gives it that of its whole pack too."""
+        if self._long_rope is None or not isinstance(pack, Piece):
+            return nullcontext()
+        rotary = self._long_rope.forward
 
+        def with_greatest(x: Tensor, position_ids: Tensor, *more: object) -> list[Tensor]:
+            tables = rotary(x, functional.pad(position_ids, (0, 1), value=pack.longest - 1), *more)
+            return [table[:, :-1] for table in tables]
 
-# Below, each function returns its output and the way back: from the output's gradient to the input's.
+        return overridden({self._long_rope: with_greatest})
 
+    def _mix(self, layer: Layer, context: Context, wanted: Tensor | None) -> Stage:
+        return functools.partial(layer.mix, context=context, wanted=wanted if layer is self.layers[-1] else None)
 
-def _run_layer(
-    mix: Stage, layer: Layer, x: Tensor, mode: Recomputed, chunk: int, seed: int | None
-) -> tuple[Tensor, Stage]:
-    mixed, back_mix = _run(mix, x, mode in ("none", "mlp"), seed)
-    out, back_feed = _run_chunks(layer.feed, mixed, mode in ("none", "attention"), chunk, seed)
-    feed = functools.partial(layer.feed, again=True)
-    if mode == "mlp":
-        back_feed = functools.partial(_back_again, feed, mixed, chunk, seed)
-    if mode != "all":
-        return out, lambda gradient: back_mix(back_feed(gradient))
+    def _layer_seed(self, seed: int | None, index: int) -> int | None:
+        return seed + (index << 20) if self._has_dropout and seed is not None else None
 
-    def back(gradient: Tensor) -> Tensor:  # holds the layer's input alone
-        mixed, back_mix = _run(mix, x, True, seed)
-        gradient = _back_again(feed, mixed, chunk, seed, gradient)
-        del mixed
-        return back_mix(gradient)
-
-    return out, back
-
-
-def _run_chunks(stage: Stage, x: Tensor, keep: bool, chunk: int, seed: int | None) -> tuple[Tensor, Stage]:
-    if len(x) <= chunk:
-        return _run(stage, x, keep, _chunk_seed(seed, 0))
-    out, backs = torch.empty_like(x), []
-    for index, (part, place) in enumerate(zip(x.split(chunk), out.split(chunk), strict=True)):
-        result, back = _run(stage, part, keep, _chunk_seed(seed, index))
-        place.copy_(result)
-        backs.append(back)
-    return out, functools.partial(_back_chunks, backs, chunk)
-
-
-def _back_again(stage: Stage, x: Tensor, chunk: int, seed: int | None, gradient: Tensor) -> Tensor:
-    backs = [_later(stage, part, _chunk_seed(seed, index)) for index, part in enumerate(x.split(chunk))]
-    return _back_chunks(backs, chunk, gradient)
-
-
-def _back_chunks(backs: list[Stage], chunk: int, gradient: Tensor) -> Tensor:
-    if len(backs) == 1:
-        return backs[0](gradient)
-    for back, part in zip(backs, gradient.split(chunk), strict=True):
-        part.copy_(back(part))
-    return gradient
-
-
-def _run(stage: Stage, x: Tensor, keep: bool, seed: int | None) -> tuple[Tensor, Stage]:
-    if seed is not None:
-        torch.manual_seed(seed)
-    if not keep:
-        return stage(x), _later(stage, x, seed)
-    x = x.detach().requires_grad_()
-    with torch.enable_grad():
-        out = stage(x)
-    edge = torch.autograd.graph.get_gradient_edge(out)  # unlike `out`, this holds no memory
-
-    def back(gradient: Tensor) -> Tensor:
-        torch.autograd.backward(edge, gradient)
-        return x.grad
-
-    return out.detach(), back
-
-
-def _later(stage: Stage, x: Tensor, seed: int | None) -> Stage:
-    return lambda gradient: _run(stage, x, True, seed)[1](gradient)
-
-
-def _chunk_seed(seed: int | None, index: int) -> int | None:
-    return None if seed is None else seed + 1 + index
+    @functools.cached_property
+    def _copy_stream(self) -> torch.cuda.Stream:
+        return torch.cuda.Stream()

@@ -8,6 +8,8 @@ import transformers
 from torch import Tensor, nn
 from torch.nn import functional
 
+_TABLE_ROWS = 16384  # dequantized at once
+
 
 def bitsandbytes_config(bits: int, dtype: torch.dtype) -> Any:
     if bits == 8:
@@ -21,7 +23,21 @@ def replace_quantized(model: nn.Module, dtype: torch.dtype) -> None:
             model.set_submodule(name, QuantizedLinear(module, dtype))
 
 
+def quantize_embeddings(model: nn.Module, bits: int) -> None:
+    """Replace the embedding and the head. Tied ones share their codes."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    rows = _quantized_layer(embedding.weight.data, bits)
+    columns = rows if head.weight is embedding.weight else _quantized_layer(head.weight.data, bits)
+    model.set_input_embeddings(QuantizedEmbedding(rows, embedding.weight.dtype, getattr(embedding, "embed_scale", 1)))
+    model.set_output_embeddings(table := QuantizedTable(columns, head.weight.dtype))
+    table.bias = None if head.bias is None else head.bias.data
+
+
 def quantize(matrix: Tensor, bits: int) -> "QuantizedLinear":
+    return QuantizedLinear(_quantized_layer(matrix, bits), matrix.dtype)
+
+
+def _quantized_layer(matrix: Tensor, bits: int) -> Any:
     """As transformers quantizes a linear layer: bitsandbytes' parameters do it when they are moved to a device."""
     from bitsandbytes.nn import Int8Params, Params4bit
 
@@ -31,7 +47,7 @@ def quantize(matrix: Tensor, bits: int) -> "QuantizedLinear":
         weight = Params4bit(matrix, requires_grad=False, quant_type="nf4", compress_statistics=False)
     layer = SimpleNamespace(weight=weight.to(matrix.device), bias=None)
     layer.out_features, layer.in_features = matrix.shape
-    return QuantizedLinear(layer, matrix.dtype)
+    return layer
 
 
 class QuantizedLinear(nn.Module):
@@ -55,16 +71,56 @@ class QuantizedLinear(nn.Module):
     def dequantize(self, out: Tensor | None = None) -> Tensor:
         if out is None:
             out = torch.empty(self.shape, dtype=self.dtype, device=self.codes.device)
+        return self._unpack(self.codes, self.scales, out)
+
+    def _unpack(self, codes: Tensor, scales: Tensor, out: Tensor) -> Tensor:
         if self.blocks is None:
-            return torch.mul(self.codes, self.scales, out=out)
-        operation, arguments = torch.ops.bitsandbytes.dequantize_4bit, (*self.blocks, self.shape, out.dtype)
+            return torch.mul(codes, scales, out=out)
+        operation, arguments = torch.ops.bitsandbytes.dequantize_4bit, (*self.blocks, out.shape, out.dtype)
         if not out.is_cuda:
-            return out.copy_(operation.default(self.codes, self.scales, *arguments))
-        operation.out(self.codes, self.scales, *arguments, out=out)
+            return out.copy_(operation.default(codes, scales, *arguments))
+        operation.out(codes, scales, *arguments, out=out)
         return out
 
     def forward(self, x: Tensor) -> Tensor:
         return _Multiply.apply(x, self)
+
+
+class QuantizedTable(QuantizedLinear):
+    """A matrix with a row for each token, which is too large to be dequantized at once."""
+
+    def rows(self, chosen: Tensor | slice) -> Tensor:
+        codes, scales = (array.view(self.shape[0], -1)[chosen] for array in (self.codes, self.scales))
+        out = torch.empty(len(codes), self.shape[1], dtype=self.dtype, device=codes.device)
+        return (
+            self._unpack(codes.view(-1, 1), scales.view(-1), out) if self.blocks else self._unpack(codes, scales, out)
+        )
+
+    def project(self, x: Tensor) -> Tensor:
+        """x Wᵀ"""
+        out = x.new_empty(*x.shape[:-1], self.shape[0])
+        for block in self._row_blocks():
+            out[..., block] = x @ self.rows(block).T
+        return out
+
+    def project_back(self, grad_out: Tensor) -> Tensor:
+        """grad_out W"""
+        grad_x = grad_out.new_zeros(*grad_out.shape[:-1], self.shape[1], dtype=torch.float32)
+        for block in self._row_blocks():
+            grad_x += grad_out[..., block] @ self.rows(block)
+        return grad_x.to(grad_out.dtype)
+
+    def _row_blocks(self) -> list[slice]:
+        return [slice(start, start + _TABLE_ROWS) for start in range(0, self.shape[0], _TABLE_ROWS)]
+
+
+class QuantizedEmbedding(QuantizedTable):
+    def __init__(self, layer: Any, dtype: torch.dtype, multiplier: Tensor | float) -> None:
+        super().__init__(layer, dtype)
+        self.multiplier = float(torch.as_tensor(multiplier).to(dtype))  # Gemma's embedding scales its rows
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.rows(x.flatten()).unflatten(0, x.shape) * self.multiplier
 
 
 class _Multiply(torch.autograd.Function):
