@@ -19,11 +19,12 @@ from workbench.engines.adapter import Adapter
 from workbench.engines.base import BaseEngine, Slot
 from workbench.engines.generation import Decoder
 from workbench.engines.image_features import Features
-from workbench.engines.memory import memory_limit
+from workbench.engines.memory import Plan, memory_limit
 from workbench.engines.mlx import LACKS_BLAS, device, plain
 from workbench.engines.mlx.device import compiles, is_out_of_memory, limit_memory
-from workbench.engines.mlx.fast.stack import Pass, StagedModel
+from workbench.engines.mlx.fast.parts import take_apart
 from workbench.engines.mlx.fast.tape import Tape
+from workbench.engines.mlx.fast.traversal import StagedModel, Traversal
 from workbench.engines.mlx.generation import LibraryDecoder, copy_tokens
 from workbench.engines.mlx.images import EncodedImages, MlxFeatures
 from workbench.engines.mlx.model.loading import load_model
@@ -62,7 +63,7 @@ class MlxEngine(BaseEngine):
         }
 
     def base_weights(self) -> Iterator[tuple[str, np.ndarray]]:
-        lazy = {f"{name}.weight": unpacked(one) for name, one in self.model.named_modules() if "scales" in one}
+        lazy = {f"{name}.weight": unpacked(module) for name, module in self.model.named_modules() if "scales" in module}
         lazy = as_stored(to_transformers(lazy, self.architecture.family), self.architecture.family)
         for name in list(lazy):
             yield name, np.array(lazy.pop(name).astype(mx.float32))
@@ -104,7 +105,8 @@ class MlxEngine(BaseEngine):
 
     @functools.cached_property
     def _staged(self) -> StagedModel:
-        return StagedModel(self.model, self.architecture, self._optimizer, self._tape, compiles(self.config))
+        parts = take_apart(self.model, self.architecture, self._tape)
+        return StagedModel(parts, self._optimizer, self._tape, compiles(self.config))
 
     def _weights(self, reference: bool) -> AbstractContextManager[None]:
         return self._method.as_reference(self.start) if reference else nullcontext()
@@ -112,46 +114,61 @@ class MlxEngine(BaseEngine):
     def _new_features(self, shape: VisionShape) -> Features:
         return MlxFeatures(self.model.vision, self._optimizer, self.config, shape, self.folder)
 
-    def _see(self, packed_images: PackedImages | None, reference: bool = False) -> EncodedImages | None:
-        return (
-            EncodedImages(packed_images, self._features.of(packed_images.images, reference)) if packed_images else None
+    def _encode(self, packed_images: PackedImages | None, reference: bool = False) -> EncodedImages | None:
+        if packed_images is None:
+            return None
+        return EncodedImages(packed_images, self._features.of(packed_images.images, reference))
+
+    @property
+    def _trained_features(self) -> Features | None:
+        return self._features if self.config.vision != "frozen" else None
+
+    @property
+    def _has_dropout(self) -> bool:
+        return bool(self.config.dropout) and not self._checking
+
+    def _traverse(self, plan: Plan, length: int, reference: bool) -> Traversal:
+        weights, encode = (
+            functools.partial(self._weights, reference),
+            functools.partial(self._encode, reference=reference),
         )
+        return Traversal(self._staged, plan, weights, encode, self._trained_features, self._has_dropout)
 
     def _score(self, pack: Pack, fast: bool, reference: bool) -> Scores:
-        staged = self._staged if fast else None  # built from the tuned weights, which the reference may lack
+        if fast:
+            return self._traverse(self.plan, 0, reference).forward(pack, None)()
         with self._weights(reference):
-            seen = self._see(pack.packed_images, reference)
-            return Pass(staged, pack, self.plan, seen).score() if staged else plain.score(self.model, pack, seen)
+            return plain.score(self.model, pack, self._encode(pack.packed_images, reference))
 
     def _backward(self, pack: Pack, fast: bool, weights: Weights, seed: int) -> Callable[[], np.ndarray]:
-        seen = self._see(pack.packed_images)
-        dropout_seed = seed if self.config.dropout and not self._checking else None
-        images = seen.packed_images.images if seen and self._features.trained else ()
         if fast:
-            logprobs, of_features = Pass(self._staged, pack, self.plan, seen).train(weights, dropout_seed, bool(images))
-        else:
-            assert not callable(weights)
-            with self._tape.replaying(None if dropout_seed is None else mx.random.key(dropout_seed), []):
-                # The check is not planned for, and mlx-lm's linear attention takes megabytes for each token and layer.
-                plan = dataclasses.replace(self.plan, recompute="all") if self._checking else self.plan
-                modes = plan.recomputed(len(pack.tokens))
-                logprobs, of_features = plain.train(self.model, pack, seen, weights, self._optimizer, modes)
-        if images:
-            self._features.backward(images, of_features)
+            return self._traverse(self.plan, 0, reference=False).backward(pack, weights, seed)
+        assert not callable(weights)
+        # The check is not planned for, and mlx-lm's linear attention takes megabytes for each token and layer.
+        plan = dataclasses.replace(self.plan, recompute="all") if self._checking else self.plan
+        encoded, modes = self._encode(pack.packed_images), plan.recomputed(len(pack.tokens))
+        with self._tape.replaying(mx.random.key(seed) if self._has_dropout else None, []):
+            logprobs, grad_features = plain.train(self.model, pack, encoded, weights, self._optimizer, modes)
+        if self._trained_features and pack.packed_images and pack.packed_images.images:
+            self._trained_features.backward(pack.packed_images.images, grad_features)
         return lambda: np.array(logprobs)
+
+    def _use_portable_kernels(self) -> bool:
+        had_fused, self._staged.fused = self._staged.fused and device.KIND != "cpu", False
+        return had_fused
 
     def _update(self, lr: float) -> float:
         if self.workers > 1:
             gradients = self._optimizer.read("gradients")
             mx.eval(gradients)  # so that every worker's sums run in the same order
-            self._optimizer.write("gradients", {name: mx.distributed.all_sum(one) for name, one in gradients.items()})
+            self._optimizer.write("gradients", {name: mx.distributed.all_sum(grad) for name, grad in gradients.items()})
         norm = self._optimizer.update(lr, self.steps)
         self._method.refresh()
         return norm
 
     def _new_decoder(self, reference: bool) -> Decoder:
         weights = functools.partial(self._weights, reference)
-        return LibraryDecoder(self.model, weights, functools.partial(self._see, reference=reference))
+        return LibraryDecoder(self.model, weights, functools.partial(self._encode, reference=reference))
 
     _copy_tokens = staticmethod(copy_tokens)
 

@@ -28,35 +28,35 @@ class EncodedImages:
     def __init__(self, packed_images: PackedImages, features: mx.array) -> None:
         self.packed_images, self.features = packed_images, features
 
-    def show(self, x: mx.array, level: int, nodes: range) -> mx.array:
+    def insert(self, x: mx.array, level: int, nodes: range) -> mx.array:
         """The input of the layer with this number, for these tokens and any padding after them."""
         rows = self.packed_images.rows[nodes.start : nodes.stop]
         if level >= len(self.features) or rows.max() < 0:
             return x
-        own = mx.array(np.pad(rows, (0, len(x) - len(rows)), constant_values=-1).astype(np.int32))
-        shown = self.features[level][mx.maximum(own, 0)]
-        return mx.where(own[:, None] < 0, x, x + shown if level else shown)
+        padded = mx.array(np.pad(rows, (0, len(x) - len(rows)), constant_values=-1).astype(np.int32))
+        features = self.features[level][mx.maximum(padded, 0)]  # (tokens, width)
+        return mx.where(padded[:, None] < 0, x, x + features if level else features)
 
-    def back(self, cotangent: mx.array, level: int, nodes: range) -> tuple[mx.array, mx.array]:
-        """The gradients of the `x` of `show`, and of the features."""
+    def backward(self, grad_output: mx.array, level: int, nodes: range) -> tuple[mx.array, mx.array]:
+        """The gradients of the `x` of `insert`, and of the features."""
 
-        def show(x: mx.array, features: mx.array) -> mx.array:
-            return EncodedImages(self.packed_images, features).show(x, level, nodes)
+        def insert(x: mx.array, features: mx.array) -> mx.array:
+            return EncodedImages(self.packed_images, features).insert(x, level, nodes)
 
-        return tuple(mx.vjp(show, [mx.zeros_like(cotangent), self.features], [cotangent])[1])
+        return tuple(mx.vjp(insert, [mx.zeros_like(grad_output), self.features], [grad_output])[1])
 
 
-def with_images(model: nn.Module, tokens: mx.array, seen: EncodedImages, nodes: range, **options: Any) -> mx.array:
+def with_images(model: nn.Module, tokens: mx.array, encoded: EncodedImages, nodes: range, **options: Any) -> mx.array:
     """mlx-lm's forward pass over one row. It knows neither levels nor axes, so its layers are told of them."""
-    axes = seen.packed_images.axes
+    axes = encoded.packed_images.axes
     expect_length(model, nodes.stop, None if axes is None else mx.array(axes[:, nodes.start : nodes.stop]))
 
-    def showing(level: int) -> Callable[..., mx.array]:
-        return lambda call, x, *more, **named: call(seen.show(x.squeeze(0), level, nodes)[None], *more, **named)
+    def inserting(level: int) -> Callable[..., mx.array]:
+        return lambda call, x, *more, **named: call(encoded.insert(x.squeeze(0), level, nodes)[None], *more, **named)
 
     with ExitStack() as stack:
-        for level, layer in enumerate(model.layers[: len(seen.features)]):
-            stack.enter_context(wrapped(layer, showing(level)))
+        for level, layer in enumerate(model.layers[: len(encoded.features)]):
+            stack.enter_context(wrapped(layer, inserting(level)))
         return model(tokens, **options)
 
 
@@ -66,12 +66,12 @@ class MlxFeatures(Features):
     ) -> None:
         super().__init__(config, shape, folder, device.KIND)
         self._tower, self._optimizer, self._dtype, self._pace = tower, optimizer, getattr(mx, config.dtype), Pacer()
-        self._weights = [one for one in optimizer.parameters.values() if part_of(one.name) != "language"]
+        self._weights = [weight for weight in optimizer.parameters.values() if part_of(weight.name) != "language"]
 
     def _encode(self, images: Sequence[ImageInput], pixels: Sequence[np.ndarray]) -> mx.array:
         states = []
-        for image, own in zip(images, pixels, strict=True):
-            outputs = self._outputs(image, mx.array(own).astype(self._dtype), self._shape.taps)
+        for image, image_pixels in zip(images, pixels, strict=True):
+            outputs = self._outputs(image, mx.array(image_pixels).astype(self._dtype), self._shape.taps)
             states.append(self._tower.states([outputs[tap] for tap in self._shape.taps]))
         return self._join(states)
 
@@ -85,19 +85,23 @@ class MlxFeatures(Features):
         self, images: Sequence[ImageInput], pixels: Sequence[np.ndarray], gradient: mx.array
     ) -> None:
         ends = np.cumsum([image.count for image in images]).tolist()
-        for image, own, end in zip(images, pixels, ends, strict=True):
-            self._back_one(image, mx.array(own).astype(self._dtype), gradient[:, end - image.count : end])
+        for image, image_pixels, end in zip(images, pixels, ends, strict=True):
+            self._back_through_tower(
+                image, mx.array(image_pixels).astype(self._dtype), gradient[:, end - image.count : end]
+            )
 
-    def _back_one(self, image: ImageInput, pixels: mx.array, gradient: mx.array) -> None:
+    def _back_through_tower(self, image: ImageInput, pixels: mx.array, gradient: mx.array) -> None:
         """A block at a time, which bounds memory."""
         tower, taps = self._tower, self._shape.taps
         outputs = self._outputs(image, pixels, range(-1, self._shape.depth))
-        of_taps = self._back(lambda *own: tower.project(tower.states(own)), [outputs[tap] for tap in taps], gradient)
-        cotangent = mx.zeros_like(of_taps[0])
+        grad_taps = self._back(
+            lambda *tapped: tower.project(tower.states(tapped)), [outputs[tap] for tap in taps], gradient
+        )
+        grad_output = mx.zeros_like(grad_taps[0])
         for index, (block, step) in reversed(list(enumerate(tower.steps(image)))):
-            cotangent = sum((one for tap, one in zip(taps, of_taps, strict=True) if tap == index), cotangent)
-            (cotangent,) = self._back(step, [outputs.pop(index - 1)], cotangent, block)
-        self._back(lambda: tower.embed(image, pixels), [], cotangent)
+            grad_output = sum((grad for tap, grad in zip(taps, grad_taps, strict=True) if tap == index), grad_output)
+            (grad_output,) = self._back(step, [outputs.pop(index - 1)], grad_output, block)
+        self._back(lambda: tower.embed(image, pixels), [], grad_output)
 
     def _outputs(self, image: ImageInput, pixels: mx.array, wanted: Iterable[int]) -> dict[int, mx.array]:
         """Those of the wanted blocks. The embedding counts as -1."""
@@ -110,19 +114,21 @@ class MlxFeatures(Features):
         return outputs
 
     def _back(
-        self, function: Callable[..., mx.array], inputs: list[mx.array], cotangent: mx.array, block: Any = None
+        self, function: Callable[..., mx.array], inputs: list[mx.array], grad_output: mx.array, block: Any = None
     ) -> list[mx.array]:
         """Adds the gradients of the trained weights in the block, or of those in none. Returns the inputs'."""
         if block is None:
-            trained = [one for one in self._weights if not _in_block(one.name)]
+            trained = [weight for weight in self._weights if not _in_block(weight.name)]
         else:
             inside = {id(module) for module in block.modules()}
-            trained = [one for one in self._weights if id(one.module) in inside]
+            trained = [weight for weight in self._weights if id(weight.module) in inside]
         if not (inputs or trained):
             return []
-        _, of_inputs, of_weights = differentiate(lambda *own: [function(*own)], inputs, trained, [cotangent])
-        self._pace(of_inputs if self._tower_trained else (), self._optimizer.add(trained, of_weights))
-        return of_inputs
+        _, grad_inputs, grad_weights = differentiate(
+            lambda *arrays: [function(*arrays)], inputs, trained, [grad_output]
+        )
+        self._pace(grad_inputs if self._tower_trained else (), self._optimizer.add(trained, grad_weights))
+        return grad_inputs
 
     def _join(self, arrays: Sequence[mx.array]) -> mx.array:
         return mx.concatenate(list(arrays), axis=1)

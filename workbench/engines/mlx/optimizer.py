@@ -21,6 +21,9 @@ class Optimizer:
         # What is missing here is zero, or for a master, equal to the model's copy.
         self._slots: dict[Slot, Named] = {"weights": {}, "first_moment": {}, "second_moment": {}, "gradients": {}}
 
+    def trained_among(self, parameters: Sequence[Parameter]) -> list[Parameter]:
+        return [parameter for parameter in parameters if parameter.name in self.parameters]
+
     def get(self, slot: Slot, name: str) -> mx.array:
         if name in self._slots[slot]:
             return self._slots[slot][name]
@@ -37,7 +40,8 @@ class Optimizer:
 
     def add(self, parameters: Sequence[Parameter], gradients: Sequence[mx.array]) -> list[mx.array]:
         """Returns the new sums, to be evaluated."""
-        sums = {one.name: self.get("gradients", one.name) + new for one, new in zip(parameters, gradients, strict=True)}
+        names = [parameter.name for parameter in parameters]
+        sums = {name: self.get("gradients", name) + new for name, new in zip(names, gradients, strict=True)}
         self.write("gradients", sums)
         return list(sums.values())
 
@@ -66,6 +70,7 @@ class Optimizer:
 def _adamw(
     weight: mx.array, first: mx.array, second: mx.array, gradient: mx.array, *factors: mx.array
 ) -> tuple[mx.array, mx.array, mx.array]:
+    """m ← β₁ m + (1 − β₁) g,  v ← β₂ v + (1 − β₂) g²,  w ← decay · w − step size · m ÷ (√v · correction + ε)."""
     clip, decay, step_size, second_correction = factors
     gradient = gradient * clip
     first = BETAS[0] * first + (1 - BETAS[0]) * gradient

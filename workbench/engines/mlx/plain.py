@@ -11,8 +11,7 @@ import numpy as np
 from workbench.data.packing import Pack
 from workbench.engines.memory import Recomputed
 from workbench.engines.mlx.device import Pacer
-from workbench.engines.mlx.fast.head import is_likeliest
-from workbench.engines.mlx.fast.kernels import token_logprobs
+from workbench.engines.mlx.fast.kernels import is_likeliest, token_logprobs
 from workbench.engines.mlx.images import EncodedImages, with_images
 from workbench.engines.mlx.model.corrections import expect_length, wrapped
 from workbench.engines.mlx.model.parameters import Parameter, differentiate, swapped
@@ -20,8 +19,8 @@ from workbench.engines.mlx.optimizer import Optimizer
 from workbench.engines.protocol import Scores
 
 
-def score(model: nn.Module, pack: Pack, seen: EncodedImages | None) -> Scores:
-    logits, tokens = _logits(model, pack, seen), _targets(pack)
+def score(model: nn.Module, pack: Pack, encoded: EncodedImages | None) -> Scores:
+    logits, tokens = _logits(model, pack, encoded), _targets(pack)
     results = token_logprobs(logits, tokens), is_likeliest(logits, tokens)
     mx.eval(results)
     return Scores(*map(np.array, results))
@@ -30,7 +29,7 @@ def score(model: nn.Module, pack: Pack, seen: EncodedImages | None) -> Scores:
 def train(
     model: nn.Module,
     pack: Pack,
-    seen: EncodedImages | None,
+    encoded: EncodedImages | None,
     weights: np.ndarray,
     optimizer: Optimizer,
     modes: Sequence[Recomputed],
@@ -40,24 +39,26 @@ def train(
 
     def forward(*features: mx.array) -> list[mx.array]:
         return [
-            token_logprobs(_logits(model, pack, seen and EncodedImages(seen.packed_images, *features)), _targets(pack))
+            token_logprobs(
+                _logits(model, pack, encoded and EncodedImages(encoded.packed_images, *features)), _targets(pack)
+            )
         ]
 
     trained = list(optimizer.parameters.values())
     recomputed = [layer for layer, mode in zip(model.layers, modes, strict=False) if mode != "none"]
     with _training(model, recomputed, trained):
-        inputs = [seen.features] if seen else []
-        (logprobs,), of_inputs, gradients = differentiate(forward, inputs, trained, [mx.array(-weights)])
+        inputs = [encoded.features] if encoded else []
+        (logprobs,), grad_inputs, gradients = differentiate(forward, inputs, trained, [mx.array(-weights)])
     pacer = Pacer()
-    mx.eval(logprobs, of_inputs, optimizer.add(trained, gradients))
+    mx.eval(logprobs, grad_inputs, optimizer.add(trained, gradients))
     pacer.check_memory()
-    return logprobs, of_inputs[0] if seen else None
+    return logprobs, grad_inputs[0] if encoded else None
 
 
-def _logits(model: nn.Module, pack: Pack, seen: EncodedImages | None) -> mx.array:
+def _logits(model: nn.Module, pack: Pack, encoded: EncodedImages | None) -> mx.array:
     expect_length(model, len(pack.tokens))
     tokens = mx.array(pack.tokens)[None]
-    logits = with_images(model, tokens, seen, range(len(pack.tokens))) if seen else model(tokens)
+    logits = with_images(model, tokens, encoded, range(len(pack.tokens))) if encoded else model(tokens)
     return logits.squeeze(0)[mx.array(pack.target_nodes.astype(np.int32))]
 
 
@@ -70,7 +71,9 @@ def _training(model: nn.Module, recomputed: list[nn.Module], trained: list[Param
     with ExitStack() as stack:
         for layer in recomputed:
             inside = {id(module) for module in layer.modules()}
-            stack.enter_context(wrapped(layer, _checkpointed([one for one in trained if id(one.module) in inside])))
+            stack.enter_context(
+                wrapped(layer, _checkpointed([weight for weight in trained if id(weight.module) in inside]))
+            )
         model.train()  # some layers use kernels without a gradient otherwise
         stack.callback(model.eval)
         yield

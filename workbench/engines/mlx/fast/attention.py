@@ -1,119 +1,230 @@
-"""Attention over a prefix tree: each block against its ancestors and itself, in the kernel's causal mode."""
+"""Attention over a prefix tree: each block of queries against its ancestors and itself.
+
+A block goes to MLX's fused kernel where the device has one for it, and to `tiled_attention` otherwise. Queries, keys
+and values are (tokens, heads, size) throughout.
+"""
 
 import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import mlx.core as mx
 
-from workbench.engines.memory import Plan
 from workbench.engines.mlx import device
-from workbench.engines.mlx.fast.kernels import causal_attention
-from workbench.engines.mlx.fast.layout import Block, Chunk, assemble, bucket_unit, round_up, stacked
+from workbench.engines.mlx.fast.layout import Block, Layout, assemble, bucket_unit, pad_rows, round_up, stack_roots
+from workbench.engines.mlx.fast.tiled_attention import Tile, TiledBackward, TiledForward
 
-# Without a fused kernel, no more than this many scores of a head wait to be evaluated.
-PENDING_SCORES = 1 << 20
+# Queries in one call of the fused kernel. macOS ends a command buffer that runs for too long.
+FUSED_BLOCK = {"metal": 2048, "cuda": 16384}
+# Scores of a head that may wait to be evaluated. The fused kernel stores none, so there this only bounds time and the
+# copies of keys.
+PENDING_FUSED = {"metal": 1 << 25, "cuda": 1 << 27}
+PENDING_TILED = 1 << 20
+KEY_TILE = 2048
+# Metal hands so few queries to its kernel for decoding, which has no backward pass.
+METAL_DECODING_QUERIES = 8
 
 
 class TreeAttention:
-    """One layer's attention over one pack. Chunks go forward in order, and backward in reverse."""
+    """One layer's attention over the pieces of one pack, which come depth first.
 
-    def __init__(self, length: int, scale: float, window: int | None) -> None:
-        self._length, self._scale, self._window = length, scale, window
-        self.memory: list[mx.array] = []  # the pack's keys and values
-        self.gradients: list[mx.array] = []  # theirs, complete from the chunk that last went backward on
-        self._pending = 0
+    Between pieces it holds the keys and values of the path down to the current piece, by position, and the gradients
+    that the pieces below have gathered for them.
+    """
 
-    def remember(self, chunk: Chunk, inputs: Sequence[mx.array]) -> None:
-        """Take note of what later chunks need of this one."""
-        self.memory = self.memory or [mx.zeros((self._length, *new.shape[1:]), new.dtype) for new in inputs[1:]]
-        for whole, new in zip(self.memory, inputs[1:], strict=True):
-            whole[chunk.nodes.start : chunk.nodes.stop] = new[: len(chunk.nodes)]
+    def __init__(self, scale: float, window: int | None, block_size: int | None, tile_size: int, fused: bool) -> None:
+        """`block_size` is the user's, if any. Without `fused`, every block is tiled."""
+        self._scale, self._window, self._may_fuse = scale, window, fused
+        self._block_size = block_size
+        # A CPU computes the scores above a tile's diagonal too, so small tiles waste less.
+        self._tile_size = block_size or (min(tile_size, 64) if device.KIND == "cpu" else tile_size)
+        self.stored: list[mx.array] = []  # keys and values: (positions, key heads, size)
+        self.gradients: list[mx.array] = []  # theirs, in the model's dtype; rows that are missing are zero
 
-    def forward(self, chunk: Chunk, blocks: Sequence[Block], inputs: Sequence[mx.array]) -> mx.array:
-        """From the chunk's queries, keys and values, the outputs of the given blocks."""
-        self.remember(chunk, inputs)
-        queries, _, values = inputs
-        blocks, parts = _stacked(blocks, queries), []
+    def forward(
+        self, layout: Layout, blocks: Sequence[Block], inputs: Sequence[mx.array]
+    ) -> tuple[mx.array, list[mx.array | None]]:
+        """The blocks' outputs with zeros elsewhere, and for `backward` each tiled block's logsumexp."""
+        queries, *keys_values = inputs
+        seen, pace = _Path(layout.depth, self.stored, keys_values), device.Pacer()
+        blocks, outputs, saved = self._cut(layout, blocks, inputs), [], list[mx.array | None]()
         for block in blocks:
-            own = self._inputs(block, queries)
-            parts.append(self._attend_each(block.sequences, *own))
-            self._bound_memory(own, parts)
-        return assemble(blocks, parts, (*queries.shape[:2], values.shape[2]), queries.dtype)
+            spans = self._visible(layout, block)
+            if self._is_fused(block, spans, inputs):
+                outputs.append(self._fused(block.sequences, queries[block.rows], *seen.take(spans)))
+                saved.append(None)
+                pace.after(_fused_share(block, spans), outputs)
+                continue
+            attention = TiledForward(queries[block.rows], self._scale, keys_values[0].shape[1])
+            for tile, tile_spans in self._tiles(block, spans):
+                attention.add(tile, *seen.take(tile_spans))
+                pace.after(tile.scores / PENDING_TILED, outputs, attention.sums)
+            output, logsumexp = attention.result()
+            outputs.append(output)
+            saved.append(logsumexp)
+        return assemble(blocks, outputs, len(queries)), saved
+
+    def store(self, layout: Layout, inputs: Sequence[mx.array], saved: object) -> None:
+        """Keep the spine's keys and values for the pieces that hang from it."""
+        spine = [rows[layout.spine] for rows in inputs[1:]]
+        if layout.depth:
+            spine = [mx.concatenate([old[: layout.depth], new]) for old, new in zip(self.stored, spine, strict=True)]
+        self.stored = spine
 
     def backward(
-        self, chunk: Chunk, blocks: Sequence[Block], inputs: Sequence[mx.array], cotangent: mx.array
+        self,
+        layout: Layout,
+        blocks: Sequence[Block],
+        inputs: Sequence[mx.array],
+        output: mx.array,
+        saved: Sequence[mx.array | None],
+        grad_output: mx.array,
     ) -> list[mx.array]:
-        self.gradients = self.gradients or [mx.zeros(whole.shape, mx.float32) for whole in self.memory]
-        queries, blocks, parts = inputs[0], _stacked(blocks, inputs[0]), []
-        for block in blocks:
-            own = self._inputs(block, queries)
-            attend = functools.partial(self._attend_each, block.sequences)
-            _, (of_queries, *of_memory) = mx.vjp(attend, own, [cotangent[block.rows]])
-            parts.append(of_queries)
-            self._add(block, of_memory)
-            self._bound_memory(own, [parts, self.gradients])
-        padding = ((0, len(queries) - len(chunk.nodes)), (0, 0), (0, 0))
-        own = [whole[chunk.nodes.start : chunk.nodes.stop].astype(queries.dtype) for whole in self.gradients]
-        return [assemble(blocks, parts, queries.shape, queries.dtype), *(mx.pad(part, padding) for part in own)]
+        """The gradients of the piece's queries, keys and values. Those of its ancestors are added to `gradients`."""
+        queries, *keys_values = inputs
+        seen, grad_seen = _Path(layout.depth, self.stored, keys_values), self._take_gradients(layout, keys_values)
+        blocks, grad_queries, pace = self._cut(layout, blocks, inputs), [], device.Pacer()
+        for block, logsumexp in zip(blocks, saved, strict=True):
+            spans, rows = self._visible(layout, block), block.rows
+            if logsumexp is None:
+                attend = functools.partial(self._fused, block.sequences)
+                _, (grad_block, *grad_spans) = mx.vjp(attend, [queries[rows], *seen.take(spans)], [grad_output[rows]])
+                grad_queries.append(grad_block)
+                grad_seen.add(spans, grad_spans)
+                del grad_spans
+                pace.after(_fused_share(block, spans), grad_queries, grad_seen.arrays)
+                continue
+            attention = TiledBackward(queries[rows], self._scale, output[rows], logsumexp, grad_output[rows])
+            for tile, tile_spans in self._tiles(block, spans):
+                grad_seen.add(tile_spans, attention.add(tile, *seen.take(tile_spans)))
+                pace.after(tile.scores / PENDING_TILED, grad_queries, attention.sums, grad_seen.arrays)
+            grad_queries.append(attention.result())
+        self.gradients, grad_keys_values = grad_seen.arrays
+        return [
+            assemble(blocks, grad_queries, len(queries)),
+            *(grad.astype(queries.dtype) for grad in grad_keys_values),
+        ]
 
-    def _inputs(self, block: Block, queries: mx.array) -> list[mx.array]:
-        spans = block.visible(self._window)
-        seen = (mx.concatenate([whole[span.start : span.stop] for span in spans]) for whole in self.memory)
-        return [queries[block.rows], *seen]
-
-    def _add(self, block: Block, gradients: Sequence[mx.array]) -> None:
-        start, gradients = 0, [mx.contiguous(part) for part in gradients]  # a transposed part is slow to add
-        for span in block.visible(self._window):
-            self.gradients = [
-                whole.at[span.start : span.stop].add(part[start : start + len(span)])
-                for whole, part in zip(self.gradients, gradients, strict=True)
+    def _take_gradients(self, layout: Layout, keys_values: Sequence[mx.array]) -> "_Path":
+        """Where a piece's sums start: what has been gathered for its ancestors, and for its spine."""
+        depth, end = layout.depth, layout.depth + len(layout.spine)
+        gathered = self.gradients or [mx.zeros((0, *rows.shape[1:]), rows.dtype) for rows in keys_values]
+        gathered = [pad_rows(grad, 0, max(0, end - len(grad))) for grad in gathered]
+        self.gradients = []  # with no second reference, MLX adds in place
+        in_piece = [mx.zeros(rows.shape, mx.float32) for rows in keys_values]
+        if depth < end:
+            in_piece = [
+                zeros.at[layout.spine].add(grad[depth:]) for zeros, grad in zip(in_piece, gathered, strict=True)
             ]
-            start += len(span)
+        return _Path(depth, [grad[:depth] for grad in gathered], in_piece)
 
-    def _attend_each(self, sequences: int, *inputs: mx.array) -> mx.array:
-        """Several sequences go through one call, as more heads."""
-        if sequences == 1:
-            return self._attend(*inputs)
-        mixed = self._attend(*(mx.unflatten(x, 0, (sequences, -1)).swapaxes(0, 1).flatten(1, 2) for x in inputs))
-        return mx.unflatten(mixed, 1, (sequences, -1)).swapaxes(0, 1).flatten(0, 1)
+    def _cut(self, layout: Layout, blocks: Sequence[Block], inputs: Sequence[mx.array]) -> list[Block]:
+        """The segments' blocks, cut or joined to the size that suits their kernel."""
+        cut = []
+        for block in blocks:
+            fused = self._is_fused(block, self._visible(layout, block), inputs)
+            cut += block.split((self._block_size or FUSED_BLOCK[device.KIND]) if fused else self._tile_size)
+        if layout.depth or not all(self._is_fused(block, [block.nodes], inputs) for block in cut):
+            return cut
+        return stack_roots(cut, PENDING_FUSED[device.KIND])
 
-    def _attend(self, queries: mx.array, keys: mx.array, values: mx.array) -> mx.array:
-        if not _goes_to_cudnn(queries):
-            return causal_attention(queries, keys, values, self._scale, self._window)
-        # cuDNN builds a plan for each shape, and its backward pass takes multiples of 128 queries. Keys added at the
-        # end are seen only by the queries added there, and queries added in front change nothing.
-        unit = min(bucket_unit(len(keys), 4), 2 * bucket_unit(len(queries), 1))
-        after = -len(keys) % unit
-        before = round_up(len(queries) + after, unit) - len(queries) - after
-        keys, values = _pad(keys, 0, after), _pad(values, 0, after)
-        mixed = causal_attention(_pad(queries, before, after), keys, values, self._scale, self._window)
-        return mixed[before : before + len(queries)]
+    def _is_fused(self, block: Block, spans: Sequence[range], inputs: Sequence[mx.array]) -> bool:
+        queries, _, values = inputs
+        size = queries.shape[-1]
+        if device.KIND == "cpu" or not self._may_fuse:
+            return False
+        if device.KIND == "cuda":  # cuDNN
+            return queries.dtype != mx.float32 and size <= 128
+        windowed = self._window is not None and sum(map(len, spans)) > self._window * block.sequences
+        has_kernel = size in (64, 80, 128) and values.shape[-1] == size and not windowed
+        return has_kernel and len(block.nodes) > METAL_DECODING_QUERIES
 
-    def _bound_memory(self, inputs: Sequence[mx.array], results: object) -> None:
-        self._pending += 0 if _goes_to_cudnn(inputs[0]) else len(inputs[0]) * len(inputs[1])
-        if self._pending > PENDING_SCORES:
-            mx.eval(results)
-            self._pending = 0
+    def _visible(self, layout: Layout, block: Block) -> list[range]:
+        """The rows of a `_Path` that any of the block's tokens attends to, in order."""
+        spans = [range(layout.depth)]
+        for nodes in (*block.ancestors, block.nodes):
+            start, stop = layout.depth + nodes.start, layout.depth + nodes.stop
+            if start == spans[-1].stop:
+                start = spans.pop().start
+            spans.append(range(start, stop))
+        total = sum(map(len, spans))
+        first = max(0, total - len(block.nodes) - self._window + 1) if self._window else 0
+        return _slice_spans(spans, first, total)
+
+    def _tiles(self, block: Block, spans: Sequence[range]) -> Iterator[tuple[Tile, list[range]]]:
+        """The visible rows in tiles, the nearest first."""
+        total, size = sum(map(len, spans)), max(KEY_TILE, len(block.nodes))
+        for stop in range(total, 0, -size):
+            start = max(0, stop - size)
+            distance = total - len(block.nodes) - start
+            yield Tile(len(block.nodes), stop - start, distance, self._window), _slice_spans(spans, start, stop)
+
+    def _fused(self, sequences: int, *inputs: mx.array) -> mx.array:
+        """The last query belongs to the last key. Several sequences go through one call, as more heads."""
+        if sequences > 1:
+            # (sequences · tokens, heads, size) → (tokens, sequences · heads, size), and back
+            as_heads = (mx.unflatten(rows, 0, (sequences, -1)).swapaxes(0, 1).flatten(1, 2) for rows in inputs)
+            return mx.unflatten(self._fused(1, *as_heads), 1, (sequences, -1)).swapaxes(0, 1).flatten(0, 1)
+        queries, keys, values = inputs
+        before, after = _cudnn_padding(len(queries), len(keys)) if device.KIND == "cuda" else (0, 0)
+        padded = pad_rows(queries, before, after), pad_rows(keys, 0, after), pad_rows(values, 0, after)
+        output = mx.fast.scaled_dot_product_attention(
+            *(rows.swapaxes(0, 1)[None] for rows in padded),
+            scale=self._scale,
+            mask="causal",
+            window_size=self._window if self._window and self._window < len(keys) else -1,
+        )
+        return output.squeeze(0).swapaxes(0, 1)[before : before + len(queries)]
 
 
-def best_block_size(plan: Plan) -> int:
-    """Unless the user has set one. A CPU computes the scores above a block's diagonal too, and cuDNN stores none."""
-    if plan.config.block_size or device.KIND == "metal":
-        return plan.block_size
-    if device.KIND == "cpu":
-        return min(plan.block_size, 64)
-    fused = plan.config.dtype != "float32" and all(layer.head_size <= 128 for layer in plan.architecture.layers)
-    return plan.chunk_size if fused else plan.block_size
+class _Path:
+    """Keys and values, or their gradients: `depth` rows of ancestors followed by the piece's rows, without a copy."""
+
+    def __init__(self, depth: int, ancestors: Sequence[mx.array], piece: Sequence[mx.array]) -> None:
+        self._depth = depth
+        self.arrays = [list(ancestors), list(piece)]
+
+    def take(self, spans: Sequence[range]) -> list[mx.array]:
+        parts = [[array[rows] for array in self.arrays[side]] for side, rows in self._locate(spans)]
+        return [mx.concatenate(list(column)) for column in zip(*parts, strict=True)]
+
+    def add(self, spans: Sequence[range], addends: Sequence[mx.array]) -> None:
+        addends = [mx.contiguous(addend) for addend in addends]  # a transposed one is slow to add
+        start = 0
+        for side, rows in self._locate(spans):
+            stop = start + rows.stop - rows.start
+            pairs = zip(self.arrays[side], addends, strict=True)
+            self.arrays[side] = [total.at[rows].add(addend[start:stop]) for total, addend in pairs]
+            start = stop
+
+    def _locate(self, spans: Sequence[range]) -> Iterator[tuple[int, slice]]:
+        for span in spans:
+            if span.start < self._depth:
+                yield 0, slice(span.start, min(span.stop, self._depth))
+            if span.stop > self._depth:
+                yield 1, slice(max(span.start - self._depth, 0), span.stop - self._depth)
 
 
-def _stacked(blocks: Sequence[Block], queries: mx.array) -> list[Block]:
-    return stacked(blocks, math.inf if _goes_to_cudnn(queries) else PENDING_SCORES)
+def _slice_spans(spans: Sequence[range], start: int, stop: int) -> list[range]:
+    """`[start:stop]` of the spans laid end to end."""
+    parts = []
+    for span in spans:
+        if part := span[max(start, 0) : max(stop, 0)]:
+            parts.append(part)
+        start, stop = start - len(span), stop - len(span)
+    return parts
 
 
-def _goes_to_cudnn(queries: mx.array) -> bool:
-    return device.KIND == "cuda" and queries.dtype != mx.float32 and queries.shape[-1] <= 128
+def _fused_share(block: Block, spans: Sequence[range]) -> float:
+    """A short block counts as a longer one, for the keys that it copies."""
+    return max(len(block.nodes) // block.sequences, 1024) * sum(map(len, spans)) / PENDING_FUSED[device.KIND]
 
 
-def _pad(rows: mx.array, before: int, after: int) -> mx.array:
-    return mx.pad(rows, ((before, after), (0, 0), (0, 0))) if before or after else rows
+def _cudnn_padding(queries: int, keys: int) -> tuple[int, int]:
+    """Rows to add before the queries, and after queries and keys.
+
+    cuDNN builds a plan for each shape, and its backward pass takes multiples of 128 queries. Keys added at the end are
+    seen only by the queries added there, and queries added in front change nothing.
+    """
+    unit = min(bucket_unit(keys, 4), 2 * bucket_unit(queries, 1))
+    after = -keys % unit
+    return round_up(queries + after, unit) - queries - after, after

@@ -1,40 +1,54 @@
 """The operations that hold an exponential: MLX's fused kernels on a GPU, and cheaper equivalents on a CPU."""
 
+import functools
 import math
+from collections.abc import Callable
+from typing import Any
 
 import mlx.core as mx
 
 from workbench.engines.mlx import device
 
 
-def causal_attention(queries: mx.array, keys: mx.array, values: mx.array, scale: float, window: int | None) -> mx.array:
-    """All are (tokens, heads, size), and the last query belongs to the last key."""
-    if device.KIND == "cpu":
-        return _attention_on_cpu(queries * scale, keys, values, window)
-    heads_first = (array.swapaxes(0, 1)[None] for array in (queries, keys, values))
-    window_size = window if window and window < len(keys) else -1
-    mixed = mx.fast.scaled_dot_product_attention(*heads_first, scale=scale, mask="causal", window_size=window_size)
-    return mixed.squeeze(0).swapaxes(0, 1)
+def elementwise(function: Callable[..., Any]) -> Callable[..., Any]:
+    """On a GPU, fuse an element-wise function into one kernel that serves all shapes."""
+    compiled = mx.compile(function, shapeless=True)
+
+    @functools.wraps(function)
+    def call(*arrays: mx.array) -> Any:
+        return function(*arrays) if device.KIND == "cpu" else compiled(*arrays)
+
+    return call
+
+
+def exp(x: mx.array) -> mx.array:
+    return _exp_on_cpu(x) if device.KIND == "cpu" else mx.exp(x)
 
 
 def token_logprobs(logits: mx.array, tokens: mx.array) -> mx.array:
+    """logits[token] − logsumexp(logits), in float32. logits: (targets, vocabulary); tokens: (targets,)."""
     if device.KIND != "cpu":
         return -mx.fast.cross_entropy(logits, tokens)
-    logits = _below_zero(logits)
-    return mx.take_along_axis(logits, tokens[:, None], axis=-1).squeeze(-1) - mx.log(_exp(logits).sum(-1))
+    logits = logits.astype(mx.float32) - mx.stop_gradient(logits.max(-1, keepdims=True))
+    return _pick(logits, tokens) - mx.log(_exp_on_cpu(logits).sum(-1))
+
+
+def is_likeliest(logits: mx.array, tokens: mx.array) -> mx.array:
+    return _pick(logits, tokens) >= logits.max(-1)
 
 
 @mx.custom_function
 def swiglu_on_cpu(gate: mx.array, up: mx.array, sigmoid: mx.array) -> mx.array:
-    """Takes the gate's sigmoid ready-made, so that the backward pass can reuse it."""
+    """gate · sigmoid · up, all (tokens, MLP width). The gate's sigmoid is given, so the backward pass can reuse it."""
     return gate * sigmoid * up
 
 
 @swiglu_on_cpu.vjp
-def _swiglu_gradient(inputs: tuple[mx.array, ...], cotangent: mx.array, _: mx.array) -> tuple[mx.array, ...]:
+def _swiglu_gradient(inputs: tuple[mx.array, ...], grad_output: mx.array, _: mx.array) -> tuple[mx.array, ...]:
+    """grad_gate = grad_output · up · (sigmoid + silu · (1 − sigmoid)), and grad_up = grad_output · silu."""
     gate, up, sigmoid = inputs
     silu = gate * sigmoid
-    return cotangent * up * (sigmoid + silu * (1 - sigmoid)), cotangent * silu, mx.zeros_like(sigmoid)
+    return grad_output * up * (sigmoid + silu * (1 - sigmoid)), grad_output * silu, mx.zeros_like(sigmoid)
 
 
 def sigmoid_on_cpu(x: mx.array) -> mx.array:
@@ -42,32 +56,16 @@ def sigmoid_on_cpu(x: mx.array) -> mx.array:
 
 
 @mx.custom_function
-def _exp(x: mx.array) -> mx.array:
+def _exp_on_cpu(x: mx.array) -> mx.array:
     """`power` calls the C library, which on Linux takes under half the time of MLX's own `exp`."""
     return mx.power(math.e, x)
 
 
-@_exp.vjp
-def _exp_gradient(_: mx.array, cotangent: mx.array, output: mx.array) -> mx.array:
-    return cotangent * output
+@_exp_on_cpu.vjp
+def _exp_gradient(_: mx.array, grad_output: mx.array, output: mx.array) -> mx.array:
+    """grad_x = grad_output · exp(x), of any shape."""
+    return grad_output * output
 
 
-def _below_zero(scores: mx.array) -> mx.array:
-    return scores.astype(mx.float32) - mx.stop_gradient(scores.max(-1, keepdims=True))
-
-
-def _attention_on_cpu(queries: mx.array, keys: mx.array, values: mx.array, window: int | None) -> mx.array:
-    length, heads, size = queries.shape
-    key_heads = keys.shape[1]
-    # The query heads that share a key head go through one product.
-    scores = queries.swapaxes(0, 1).reshape(key_heads, -1, size) @ keys.transpose(1, 2, 0)
-    scores = scores.reshape(heads, length, -1) + _causal_bias(length, len(keys), window)
-    weights = _exp(_below_zero(scores)).reshape(key_heads, -1, len(keys))
-    mixed = (weights @ values.swapaxes(0, 1)) / weights.sum(-1, keepdims=True)
-    return mixed.reshape(heads, length, -1).swapaxes(0, 1).astype(queries.dtype)
-
-
-def _causal_bias(queries: int, keys: int, window: int | None) -> mx.array:
-    """For one block of queries. No CPU kernel has a causal mode."""
-    distance = mx.arange(keys - queries, keys)[:, None] - mx.arange(keys)
-    return mx.where((distance >= 0) & (distance < (window or keys)), 0.0, -mx.inf)
+def _pick(logits: mx.array, tokens: mx.array) -> mx.array:
+    return mx.take_along_axis(logits, tokens[:, None], axis=-1).squeeze(-1)

@@ -1,6 +1,6 @@
 """A token-wise part of a layer, as a forward and a backward function that can be compiled.
 
-Compiling a whole step would trace it again for every new tree. A stage sees only a chunk's rows, padded to one of a few
+Compiling a whole step would trace it again for every new tree. A stage sees only rows of tokens, padded to one of a few
 sizes, and gets its weights as arguments, so that all layers of a kind share one trace for each size.
 """
 
@@ -28,7 +28,7 @@ class Stage:
         self, function: Callable[..., Arrays], parameters: Sequence[Parameter], optimizer: Optimizer, tape: Tape
     ) -> None:
         self._function, self._parameters, self._optimizer, self._tape = function, parameters, optimizer, tape
-        self.trained = [parameter for parameter in parameters if parameter.name in optimizer.parameters]
+        self.trained = optimizer.trained_among(parameters)
         self._forward, self._backward = self._pure_forward, self._pure_backward
 
     def compile(self, compiled: dict[Hashable, "Stage"], kind: Hashable) -> None:
@@ -37,8 +37,8 @@ class Stage:
         signature = (
             kind,
             *(
-                (re.sub(r".*?\.\d+\.", "", each.name, count=1), each.name in trained, each.get().shape)
-                for each in self._parameters
+                (re.sub(r".*?\.\d+\.", "", weight.name, count=1), weight.name in trained, weight.get().shape)
+                for weight in self._parameters
             ),
         )
         first = compiled.setdefault(signature, self)
@@ -51,13 +51,13 @@ class Stage:
         """The outputs, and if `record`, the products that `backward` would otherwise compute again."""
         return self._forward(self._weights(), *call, record)
 
-    def backward(self, call: Call, recorded: Arrays, cotangents: Arrays) -> tuple[Arrays, Arrays]:
+    def backward(self, call: Call, recorded: Arrays, grad_outputs: Arrays) -> tuple[Arrays, Arrays]:
         """Adds to the weights' gradients. Returns those of the inputs, and the new sums, to be evaluated."""
         names = [parameter.name for parameter in self.trained]
         sums = [self._optimizer.get("gradients", name) for name in names]
-        of_inputs, sums = self._backward(self._weights(), *call, recorded, cotangents, sums)
+        grad_inputs, sums = self._backward(self._weights(), *call, recorded, grad_outputs, sums)
         self._optimizer.write("gradients", dict(zip(names, sums, strict=True)))
-        return of_inputs, sums
+        return grad_inputs, sums
 
     def _weights(self) -> Arrays:
         return [parameter.get() for parameter in self._parameters]
@@ -75,11 +75,11 @@ class Stage:
         constants: Arrays,
         key: mx.array | None,
         recorded: Arrays,
-        cotangents: Arrays,
+        grad_outputs: Arrays,
         sums: Arrays,
     ) -> tuple[Arrays, Arrays]:
         with swapped(self._parameters, weights), self._tape.replaying(key, recorded):
-            _, of_inputs, of_weights = differentiate(
-                lambda *inputs: self._function(*inputs, *constants), inputs, self.trained, cotangents
+            _, grad_inputs, grad_weights = differentiate(
+                lambda *inputs: self._function(*inputs, *constants), inputs, self.trained, grad_outputs
             )
-        return of_inputs, [total + new for total, new in zip(sums, of_weights, strict=True)]
+        return grad_inputs, [total + new for total, new in zip(sums, grad_weights, strict=True)]

@@ -55,8 +55,10 @@ class Tape:
 
 
 def _with_known_result(function: Callable[..., mx.array], result: mx.array) -> Callable[..., mx.array]:
-    def gradient(inputs: mx.array | tuple[mx.array, ...], cotangent: mx.array, _: mx.array) -> list[mx.array]:
-        return mx.vjp(function, [inputs] if isinstance(inputs, mx.array) else list(inputs), [cotangent])[1]
+    """`function` with its result given, and still grad_inputs = vjp(function, inputs, grad_output)."""
+
+    def gradient(inputs: mx.array | tuple[mx.array, ...], grad_output: mx.array, _: mx.array) -> list[mx.array]:
+        return mx.vjp(function, [inputs] if isinstance(inputs, mx.array) else list(inputs), [grad_output])[1]
 
     known = mx.custom_function(lambda *_: result)
     known.vjp(gradient)
