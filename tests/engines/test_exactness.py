@@ -28,7 +28,6 @@ def test_packing_and_the_cut_into_packs(engine_name, tiny_model, packing, budget
 
 @pytest.mark.parametrize("family", ["gemma3", "deepseek_v3"])
 def test_sequences_of_one_length(engine_name, family_model, family, tmp_path):
-    """MLX attends to them in one call."""
     random = np.random.default_rng(0)
     examples = [Example((TokenSequence(random.integers(3, 100, size), np.ones(size)),)) for size in [30] * 5 + [9]]
     assert_matches_library(trained_engine(family_model(family), engine_name, chunk_size=100), tmp_path, examples)

@@ -11,6 +11,7 @@ from workbench.engines.mlx.fast.tape import Tape
 
 # From this many rows on, unpacking a quantized weight for a plain product beats MLX's quantized product.
 UNPACK_FROM = {"cpu": 4, "cuda": 128, "metal": math.inf}
+MOST_UNPACKED = 1 << 28  # weights of one matrix on a GPU: a quantized head would otherwise save no memory at the peak
 
 
 class Linear(nn.Module):
@@ -75,7 +76,8 @@ def multiply(layer: nn.Module, x: mx.array, weight: mx.array) -> mx.array:
     """`x` times the transposed weight of a linear or embedding layer."""
     if "scales" not in layer:
         return x @ weight.T
-    if x.size // x.shape[-1] >= UNPACK_FROM[device.KIND]:
+    has_room = device.KIND == "cpu" or len(layer.weight) * x.shape[-1] <= MOST_UNPACKED
+    if has_room and x.size // x.shape[-1] >= UNPACK_FROM[device.KIND]:
         return x @ unpacked(layer).astype(x.dtype).T
     return mx.quantized_matmul(x, layer.weight, layer.scales, layer.get("biases"), **_packing(layer))
 
