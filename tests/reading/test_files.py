@@ -5,6 +5,7 @@ import io
 import json
 import lzma
 import zipfile
+from pathlib import Path
 
 import openpyxl
 import pyarrow
@@ -14,7 +15,7 @@ import pytest
 from tests.reading.helpers import Read, assistant, call, chat, jsonl, user, write
 from workbench.config.source import SourceConfig
 from workbench.data import readers, records, sources
-from workbench.data.readers import files
+from workbench.data.readers import json_text, unpacking
 from workbench.errors import InputError
 
 PAIRS = [("Où est le café?", 'Là, "derrière";\nà gauche.'), ("2 + 2", "4"), ("What’s NA?", "None")]
@@ -72,6 +73,7 @@ SAME_ROWS = {
     "packed.jsonl.gz": gzip.compress(LINES.encode()),
     "secretly-packed.jsonl": gzip.compress(LINES.encode()),
     "packed.csv.bz2": bz2.compress(table().encode()),
+    "packed.jsonl.zst": unpacking.zstd.compress(LINES.encode()),
     "packed.json.xz": lzma.compress(json.dumps(RECORDS).encode()),
     "clean.csv": table(),
     "semicolons.CSV": table(";"),
@@ -81,6 +83,7 @@ SAME_ROWS = {
     "excel-ansi.csv": table().replace("\n", "\r\n").encode("cp1252"),
     "excel-unicode.txt": table("\t").replace("\n", "\r\n").encode("utf-16"),
     "title.csv": "Questions\nExported on Monday, by Ada\n,\n" + table() + ",\n\n",
+    "wide-title.csv": "Questions,2026-03-01\n" + table(),
     "loud-header.csv": table(header=(" Question", "ANSWER ")),
     "book.xlsx": workbook(FAQ=[["Our FAQ"], [], [None, "Question", "Answer"], *([None, *pair] for pair in PAIRS)]),
     "rows.parquet": parquet(RECORDS),
@@ -196,6 +199,8 @@ def test_prose_is_not_taken_for_a_table_or_json(read_file, text):
         ("a.jsonl", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "no format"),
         ("a.pdf", "%PDF-1.7", "no format"),
         ("a.xls", b"\xd0\xcf\x11\xe0", "Office"),
+        ("a.jsonl.gz", "version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "LFS pointer.*git lfs pull"),
+        ("a.jsonl.gz", gzip.compress(gzip.compress(LINES.encode())), "compressed twice"),
         ("a.yaml", "- text: x", "not a known format"),
         ("a.jsonl.gz", gzip.compress(LINES.encode())[:-12], "can't be read"),
         ("a.parquet", parquet(RECORDS)[:-20], "can't be read"),
@@ -220,7 +225,7 @@ def test_rows_past_the_limits_are_refused_and_the_rest_is_read(read_file, monkey
 
 
 def test_decompression_bombs_are_refused(read_file, monkeypatch):
-    monkeypatch.setattr(files, "ANY_RATIO_UP_TO", 2**20)
+    monkeypatch.setattr(unpacking, "ANY_RATIO_UP_TO", 2**20)
     archive = io.BytesIO()
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as book:
         book.writestr("xl/sharedStrings.xml", " " * 2**22)
@@ -241,3 +246,62 @@ def test_the_first_rows_come_before_the_file_is_read(tmp_path, name):
 def test_half_an_emoji_and_nan_do_not_reach_the_tokenizer(tmp_path):
     path = write(tmp_path, "a.jsonl", '{"instruction": "cut \\ud83d", "input": NaN, "output": "\\ud83d\\ude00"}\n')
     assert Read(path).good == [chat("cut \ufffd", "😀")]
+
+
+@pytest.mark.parametrize("times", [1, 9])
+@pytest.mark.parametrize(
+    ("encoding", "answer"),
+    [
+        *(("cp1252", answer) for answer in ("Près", "£5", "It’s “fine” – €5…", "Übermäßig groß", "20°C", "Não é ação")),
+        ("cp1251", "Вокзал находится рядом с парком"),  # noqa: RUF001
+        ("gb18030", "中国的首都是北京。北京是一个很大的城市。"),
+        ("cp949", "한국의 수도는 서울입니다. 아주 큰 도시입니다."),
+        ("utf-16-le", "Près"),
+    ],
+)
+def test_short_files_in_older_encodings(read_file, encoding, answer, times):
+    content = ("question,answer\n" + f"What?,{answer}\n" * times).encode(encoding)
+    assert read_file("a.csv", content).good == [chat("What?", answer)] * times
+
+
+def test_a_bomb_is_counted_through_every_layer(read_file, monkeypatch):
+    monkeypatch.setattr(json_text, "read_json", lambda *_: pytest.fail("the bomb was parsed"))
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED) as packed:  # each layer alone stays under the ratio
+        packed.writestr("a.jsonl.gz", gzip.compress(b"\n" * 2**26, compresslevel=1))
+    value = pyarrow.DictionaryArray.from_arrays([0] * 6000, ["x" * 2**20])  # 6 GiB in all
+    bombs = {"a.zip": archive.getvalue(), "a.jsonl.zst": unpacking.zstd.compress(b"\n" * 2**26)}
+    for name, column in {"flat": value, "nested": pyarrow.ListArray.from_arrays([0, 6000], value)}.items():
+        content = io.BytesIO()
+        pyarrow.parquet.write_table(pyarrow.table({"text": column}), content, compression="zstd", store_schema=False)
+        bombs[f"{name}.parquet"] = content.getvalue()
+    for name, content in bombs.items():
+        with pytest.raises(InputError, match="unpacks to more than the limit"):
+            read_file(name, content)
+
+
+def test_a_class_that_is_stored_as_a_number_gets_its_name(read_file):
+    about = {"info": {"features": {"label": {"_type": "ClassLabel", "names": ["billing", "delivery"]}}}}
+    content, rows = io.BytesIO(), [{"text": "Late.", "label": 1}, {"text": "Hm.", "label": -1}]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows, metadata={"huggingface": json.dumps(about)}), content)
+    found = read_file("a.parquet", content.getvalue())
+    assert (found.contents, found.bad_places) == ([chat("Late.", "delivery")], [("empty response", "record 2")])
+
+
+@pytest.mark.parametrize(
+    ("name", "header"),
+    [("wrapped.xlsx", ["Customer question", "Agent reply"]), ("titled.xlsx", ["No", "Frage", "Antwort"])],
+)
+def test_unknown_headers_are_found_and_can_be_picked(name, header):
+    path = str(Path(__file__).parent / "cases" / "data" / name)
+    assert sources.column_names(path, SourceConfig()) == header
+    found = Read(path, columns=(f"prompt={header[-2]}", f"response={header[-1]}"))
+    assert (len(found.good), found.good[0]) == (12, chat("Wie geht Sache 7919?", "So geht es: 104729"))
+
+
+@pytest.mark.parametrize(
+    "start", ["Export,2026-03-01\n\nFrage,Antwort\n", "Frage,Antwort\n\n", "Alle Fragen\nFrage,Antwort\n"]
+)
+def test_a_title_as_wide_as_the_table_is_not_its_header(tmp_path, start):
+    path = write(tmp_path, "a.csv", start + "Wo?,Hier\nWann?,Heute\n")
+    assert sources.column_names(str(path), SourceConfig()) == ["Frage", "Antwort"]

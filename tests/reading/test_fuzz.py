@@ -62,6 +62,7 @@ def check(path, **options):
             error.__cause__ is None
             or path.suffix in (".gz", ".bz2", ".xz", ".xlsx", ".parquet")
             or "packed" in path.name
+            or path.read_bytes().startswith((b"PK", b"PAR1", b"ARROW1", b"\xff" * 4))
         )
         return None
     for content in found.contents:

@@ -10,7 +10,7 @@ from workbench.config.data import DataConfig
 from workbench.config.train import TrainConfig
 from workbench.data.inspection import report as inspection
 from workbench.data.inspection import row_view
-from workbench.data.readers.files import unpacked
+from workbench.data.readers.unpacking import is_compressed
 from workbench.data.sources import library
 from workbench.errors import InputError
 from workbench.export.archive import write_archive
@@ -58,5 +58,5 @@ def train(home: Path, config: TrainConfig, seconds: float, archive: Path) -> Non
 def _refuse_packed(upload: Path) -> None:
     """A small packed file can hold far more than the limit on uploads."""
     with upload.open("rb") as file:
-        if file.peek(8).startswith(_CONTAINERS) or unpacked(file, upload.name) is not file:
+        if file.peek(8).startswith(_CONTAINERS) or is_compressed(file.peek(10)):
             raise InputError(upload.name, "the demo reads no packed file", "Give JSON Lines, JSON, CSV or text.")

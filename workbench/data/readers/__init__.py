@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import IO
 
 from workbench.config.source import SourceConfig
-from workbench.data.readers import arrow, files, json_text, tables
+from workbench.data.readers import arrow, files, json_text, tables, unpacking
 from workbench.data.records import BadRow, Record, notice
 from workbench.data.rows import Problem
 from workbench.errors import InputError
@@ -21,6 +21,15 @@ SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, *TEXT_SUFFIXES, ".xlsx", ".xlsm", "
 
 TEXT_PIECE = 2**21  # characters; a longer text becomes several rows, so that memory stays bounded
 _FORMATS = "Give JSON Lines, JSON, CSV, TSV, xlsx, Parquet or text."
+_NOT_READ = {
+    b"version https://git-lfs": ("is a Git LFS pointer, not the data", "Run `git lfs pull` in its repository."),
+    b"/annex/objects/": ("is a git-annex pointer, not the data", "Run `git annex get` in its repository."),
+    b"\xd0\xcf\x11\xe0": ("is an old or password-protected Office file", "Save it as plain xlsx or CSV."),
+    b"SQLite format 3": (
+        "is an SQLite database",
+        "Export its table as CSV. For OpenCode, run `opencode export`; for Cursor, give its agent-transcripts folder.",
+    ),
+}
 
 
 def read_records(
@@ -31,7 +40,7 @@ def read_records(
     with _reading(file.name):
         raw = file.open()
     with raw:
-        for record in _guarded(raw, file.name, options, is_header):
+        for record in _guarded(raw, file, options, is_header):
             if time.monotonic() > due and not raw.closed:
                 report(raw.tell())
                 due = time.monotonic() + 0.2
@@ -39,37 +48,43 @@ def read_records(
 
 
 def _guarded(
-    raw: IO[bytes], name: str, options: SourceConfig, is_header: tables.IsHeader
+    raw: IO[bytes], file: files.DataFile, options: SourceConfig, is_header: tables.IsHeader
 ) -> Iterator[Record | Problem]:
-    with _reading(name):
-        yield from _read(files.unpacked(raw, name), name, options, is_header)
+    with _reading(file.name):
+        yield from _read(unpacking.unpacked(raw, file.size, file.limit), file.limit, options, is_header)
 
 
 @contextmanager
 def _reading(name: str) -> Iterator[None]:
     try:
         yield
-    except (InputError, MemoryError):
+    except InputError:
         raise
+    except MemoryError:
+        raise InputError(name, "unpacks to more than fits in memory", "Save it in smaller pieces.") from None
     except Exception as error:  # each codec and format library has its own kinds, and openpyxl any kind
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         raise InputError(name, f"can't be read ({cause})", "Check that it is whole, or save it again.") from error
 
 
 def _read(
-    stream: IO[bytes], name: str, options: SourceConfig, is_header: tables.IsHeader
+    stream: IO[bytes], limit: unpacking.UnpackLimit, options: SourceConfig, is_header: tables.IsHeader
 ) -> Iterator[Record | Problem]:
+    name = limit.name
     start, suffix = files.peek(stream, files.SAMPLE), files.suffix_of(name)
     if not start:
         return
+    if refusal := next((refusal for magic, refusal in _NOT_READ.items() if start.startswith(magic)), None):
+        raise InputError(name, *refusal)
+    if unpacking.is_compressed(start):
+        raise InputError(name, "is compressed twice", "Unpack it once.")
+    name_classes = options.data_kind != "prompt"  # a reward function gets its columns as they are
     if start.startswith(b"PAR1\x15"):
-        yield from arrow.read_parquet(stream, name)
+        yield from arrow.read_parquet(stream, limit, name_classes)
     elif start.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
-        yield from arrow.read_arrow(stream, name, has_footer=start.startswith(b"ARROW1"))
+        yield from arrow.read_arrow(stream, limit, name_classes, has_footer=start.startswith(b"ARROW1"))
     elif start.startswith(b"PK\x03\x04"):
-        yield from tables.read_workbook(stream, name, options.subset, is_header)
-    elif start.startswith(b"\xd0\xcf\x11\xe0"):
-        raise InputError(name, "is an old or password-protected Office file", "Save it as plain xlsx or CSV.")
+        yield from tables.read_workbook(stream, limit, options.subset, is_header)
     else:
         encoding = codecs.lookup(options.encoding).name if options.encoding else files.detect_encoding(start)
         sample = re.sub("\r\n?", "\n", start.decode(encoding, "replace")).lstrip("\ufeff")
@@ -78,7 +93,7 @@ def _read(
         if not options.encoding and not encoding.startswith("utf"):
             example = re.search(r"\w{0,20}[^\0-\x7f]+\w{0,20}", sample)
             what = f"is not UTF-8, and is read as {encoding}, as in {example[0][:40] if example else ''!r}"
-            yield notice("guessed encoding", name, what, "If that looks wrong, give --encoding.")
+            yield notice("guessed encoding", name, what, "If that looks wrong, give --encoding.", unit="files")
         text = files.as_text(stream, encoding)
         if suffix in JSON_SUFFIXES or (suffix not in _MARKUP and json_text.looks_like_json(sample)):
             yield from json_text.read_json(text, sample, name)

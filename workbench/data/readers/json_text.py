@@ -39,6 +39,8 @@ def _read_lines(text: IO[str], name: str) -> Iterator[Record | Problem]:
     number = 0
     while line := text.readline(records.MAX_ROW + 1):
         number += 1
+        if line == "\n":
+            continue
         where = f"{name}, line {number}"
         try:
             if len(line) > records.MAX_ROW:

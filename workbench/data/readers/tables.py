@@ -5,6 +5,7 @@ import datetime
 import io
 import itertools
 import re
+import statistics
 import warnings
 import zipfile
 from collections import Counter
@@ -12,15 +13,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import IO, Any
 
 from workbench.data import records
-from workbench.data.readers.files import check_decoded, check_unpacked_size
+from workbench.data.readers.files import check_decoded
+from workbench.data.readers.unpacking import UnpackLimit
 from workbench.data.records import BadRow, Record, excerpt, notice, record
 from workbench.data.rows import Problem
 from workbench.errors import InputError
 
 HEADER_WITHIN = 30  # rows
+_TITLE_LINES = 5
 MAX_WORKBOOK = 2 * 2**30  # bytes, unpacked
 
-IsHeader = Callable[[Sequence[str]], bool]
+IsHeader = Callable[[Sequence[str]], int]  # 0 for names that we don't know, and more for each that we do
 _Line = tuple[str, list[str] | BadRow]  # a place and its cells
 _DELIMITERS = ",;\t|"
 _BLANK = re.compile(r"[\s\x1a]*|```\w*")  # a table copied from a chat has fences around it
@@ -55,14 +58,16 @@ def _header_delimiter(sample: str, is_header: IsHeader) -> str | None:
     return max(widths, key=widths.__getitem__, default=None)
 
 
-def read_workbook(stream: IO[bytes], name: str, sheet: str | None, is_header: IsHeader) -> Iterator[Record | Problem]:
+def read_workbook(
+    stream: IO[bytes], limit: UnpackLimit, sheet: str | None, is_header: IsHeader
+) -> Iterator[Record | Problem]:
     import openpyxl
 
-    members = zipfile.ZipFile(stream).infolist()
+    name, members = limit.name, zipfile.ZipFile(stream).infolist()
     if not any(member.filename.startswith("xl/") for member in members):
         raise InputError(name, "is an archive or a document, but no Excel workbook", "Unpack it, or save it as text.")
     size = sum(member.file_size for member in members)
-    check_unpacked_size(name, size, sum(member.compress_size for member in members))
+    limit.check(size)
     if size > MAX_WORKBOOK:
         raise InputError(name, f"unpacks to more than the limit of {MAX_WORKBOOK >> 30} GiB", "Save it as CSV.")
     with warnings.catch_warnings(action="ignore"):  # about styles
@@ -70,8 +75,11 @@ def read_workbook(stream: IO[bytes], name: str, sheet: str | None, is_header: Is
 
     def lines(title: str) -> Iterator[_Line]:
         book[title].reset_dimensions()  # some programs state them wrongly
+        unpacked = 0
         for number, values in enumerate(book[title].iter_rows(values_only=True), 1):
-            yield f"{name}, sheet {title}, row {number}", [_cell(value) for value in values]
+            unpacked += sum(len(value) for value in values if isinstance(value, str))  # cells share their strings
+            limit.check(unpacked)
+            yield f"{name}, sheet {title}, line {number}", [_cell(value) for value in values]
 
     titles = [page.title for page in book.worksheets]
     if sheet is not None and sheet not in titles:
@@ -85,7 +93,14 @@ def read_workbook(stream: IO[bytes], name: str, sheet: str | None, is_header: Is
         raise InputError(name, "has data on several sheets", f"Give --subset with one of: {', '.join(known)}.")
     for chosen in [sheet] if sheet else (known or filled)[:1]:
         if not sheet and (others := [title for title in filled if title != chosen]):
-            yield notice("sheet not read", name, f"sheets not read: {', '.join(others)}", "Choose one with --subset.")
+            yield notice(
+                "sheet not read",
+                name,
+                f"sheets not read: {', '.join(others)}",
+                "Choose one with --subset.",
+                len(others),
+                "sheets",
+            )
         yield from _with_header(lines(chosen), is_header)
 
 
@@ -160,33 +175,58 @@ def _respaced(lines: list[str], delimiter: str) -> list[str] | None:
 
 
 def _with_header(lines: Iterator[_Line], is_header: IsHeader) -> Iterator[Record | Problem]:
+    head = list(itertools.islice(lines, HEADER_WITHIN))
+    lines = itertools.chain(head, lines)
     start = _start(lines)
     rows = {index: cells for index, (_, cells) in enumerate(start) if isinstance(cells, list)}
-    widths = {index: sum(bool(cell.strip()) for cell in cells) for index, cells in rows.items()}
-    widest = max(widths.values(), default=0)
-    # A title such as "Questions" is narrower than the header below it.
-    known = [index for index, cells in rows.items() if is_header(cells) and (widths[index] > 1 or widest == 1)]
-    at = next(iter(known or [index for index in rows if widths[index] > 1 or is_header(rows[index])] or rows), None)
+    before_gaps = {line[0] for line, following in itertools.pairwise(head) if _is_blank(following[1])}
+    at = _find_header(rows, {index for index in rows if start[index][0] in before_gaps}, is_header)
     for where, cells in start[:at]:
         if isinstance(cells, BadRow):
             yield cells.at(where)
         elif not re.fullmatch("sep=.?", "".join(cells)):
-            yield notice("title", where, f"{excerpt(' '.join(cells))} stands above the header", "It is not read.")
+            yield notice(
+                "title", where, f"{excerpt(' '.join(cells))} stands above the header", "It is not read.", unit="lines"
+            )
     if at is None:
         return
     spaced = len(rows[at]) > 1 and all(cell.startswith(" ") for cell in rows[at][1:])  # typed as `a, b`
-    header = _unique([cell.strip() for cell in rows[at]])
+    header = _unique([" ".join(cell.split()) for cell in rows[at]])  # a line break in a name only wraps it
     for where, cells in itertools.chain(start[at + 1 :], lines):
         if isinstance(cells, BadRow):
             yield cells.at(where)
         elif cells == rows[at]:
-            yield notice("repeated header", where, "the header stands here again", "It is not read as a row.")
+            yield notice(
+                "repeated header", where, "the header stands here again", "It is not read as a row.", unit="lines"
+            )
         elif not _is_blank(cells[len(header) :]):
             what = f"the row has {len(cells)} cells, but the header has {len(header)}"
             yield Problem("too many cells", where, what, "Put cells that hold the delimiter in double quotes.")
         elif not _is_blank(cells):
             cells = [cells[0], *(cell.removeprefix(" ") for cell in cells[1:])] if spaced else cells
             yield record(dict(itertools.zip_longest(header, cells[: len(header)], fillvalue="")), where)
+
+
+def _find_header(rows: dict[int, list[str]], before_gaps: set[int], is_header: IsHeader) -> int | None:
+    """The row with the most names that we know. Failing that, the first that is as wide as the rows below it."""
+    widths = {index: sum(bool(cell.strip()) for cell in cells) for index, cells in rows.items()}
+    widest = max(widths.values(), default=0)
+    # A title such as "Questions" is narrower than the header below it.
+    known = [index for index, cells in rows.items() if is_header(cells) and (widths[index] > 1 or widest == 1)]
+    if known:
+        early = [index for index in known if index < known[0] + _TITLE_LINES]
+        return max(early, key=lambda index: is_header(rows[index]))
+    usual = statistics.mode(reversed(widths.values())) if widths else 0
+    # pandas leaves the cell above its index empty, so a header's width is counted up to its last name.
+    wide = [index for index, cells in rows.items() if widths[index] > 1 and any(map(str.strip, cells[usual - 1 :]))]
+    first = next(iter(wide or rows), None)
+    # A title as wide as the table is told by its date or number, and by the empty line after it.
+    gaps = [index for index in wide[:_TITLE_LINES] if index in before_gaps]
+    if len(gaps) == 1 and gaps[0] + 1 in wide:
+        has_digits = [any(map(str.isdigit, "".join(rows[index]))) for index in wide if index <= gaps[0] + 1]
+        if any(has_digits[:-1]) and not has_digits[-1]:
+            return gaps[0] + 1
+    return first
 
 
 def _unique(names: list[str]) -> list[str]:

@@ -11,7 +11,8 @@ from pathlib import Path
 from workbench.data.images.files import is_image_name
 from workbench.data.images.finding import in_collection
 from workbench.data.readers import SUFFIXES
-from workbench.data.readers.files import DataFile, check_unpacked_size, suffix_of
+from workbench.data.readers.files import DataFile, suffix_of
+from workbench.data.readers.unpacking import UnpackLimit
 from workbench.errors import InputError
 
 FILE_SUFFIXES = (*SUFFIXES, ".zip")
@@ -69,12 +70,15 @@ def _members(path: Path, name: str, under: Path) -> _Files:
         if not member.is_dir() and all(map(_is_shown, Path(member.filename).parts))
     ]
     status = path.stat()
-    check_unpacked_size(name, sum(member.file_size for member in members), status.st_size)
+    UnpackLimit(name, status.st_size).check(sum(member.file_size for member in members))
+    stated = sum(member.compress_size for member in members) or 1
 
     def file(member: zipfile.ZipInfo) -> DataFile:
         beside = in_collection(Path(member.filename).parent.as_posix(), archive.open)
         version = f"{path.resolve()} {status.st_mtime_ns}"
-        return DataFile(f"{name}/{member.filename}", member.file_size, version, lambda: archive.open(member), beside)
+        share = member.compress_size / stated
+        limit = UnpackLimit(f"{name}/{member.filename}", round(share * status.st_size), share)
+        return DataFile(limit.name, member.file_size, version, lambda: archive.open(member), beside, limit)
 
     return {under / member.filename: functools.partial(file, member) for member in members}
 
@@ -88,7 +92,7 @@ def _listing(name: str, found: _Files) -> Listing:
         data = [path for path in paths if path.suffix == ".arrow" and not path.name.startswith("cache-")]
         splits = [path.parts[0] if len(path.parts) > 1 else "train" for path in data]
     else:
-        data = list(filter(_is_data, paths))
+        data = _exported_chats(paths) or list(filter(_is_data, paths))
         named = [_split_of(path) for path in data]
         # Without a training file beside it, `test-plan.md` is just a name.
         splits = [split if split and "train" in named else "train" for split in named]
@@ -102,6 +106,13 @@ def _listing(name: str, found: _Files) -> Listing:
     for path, split in zip(data, splits, strict=True):
         listing.splits.setdefault(split, []).append(found[path]())
     return listing
+
+
+def _exported_chats(paths: list[Path]) -> list[Path]:
+    """ChatGPT's and Claude's exports hold the account, feedback and projects beside the conversations."""
+    if not any(path.name in ("user.json", "users.json") for path in paths):
+        return []
+    return [path for path in paths if re.fullmatch(r"conversations(-\d+)?\.json", path.name)]
 
 
 def _is_data(path: Path) -> bool:

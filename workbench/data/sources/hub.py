@@ -11,6 +11,7 @@ from urllib.parse import unquote
 from workbench.data.images.files import is_image_name
 from workbench.data.images.finding import in_collection
 from workbench.data.readers.files import DataFile
+from workbench.data.readers.unpacking import UnpackLimit
 from workbench.data.sources.folders import Listing
 from workbench.errors import InputError
 
@@ -63,7 +64,8 @@ def _file(name: str, url: str, sizes: dict[str, int]) -> DataFile:
     inner = url.partition("@")[2].partition("/")[2]
     path, root = unquote(inner), url.removesuffix(inner)
     beside = in_collection(posixpath.dirname(path), lambda member: _open(root + member))
-    return DataFile(f"{name}/{path}", sizes.get(path, 0), url, functools.partial(_open, url), beside)  # with the commit
+    limit = UnpackLimit(f"{name}/{path}", sizes.get(path, 0))
+    return DataFile(limit.name, limit.packed, url, functools.partial(_open, url), beside, limit)  # `url` has the commit
 
 
 def _open(url: str) -> IO[Any]:
