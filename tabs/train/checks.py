@@ -56,7 +56,9 @@ class DryRun:
         self.job.on(button.click, measure, fields)
 
 
-class RewardTrial:
+class RewardPreview:
+    """Scores typed replies with the form's rewards."""
+
     def __init__(self) -> None:
         with gr.Accordion("Try the reward", open=False):
             info = "One on each line, with \\n for a line break. Empty: the row's own answer."
@@ -68,10 +70,10 @@ class RewardTrial:
     def wire(self, config: ReadConfig, fields: Widgets) -> None:
         def score(call: Call, text: str, row: int | None, *shown: Any) -> dict[Any, Any]:
             replies = [line.replace("\\n", "\n") for line in text.splitlines() if line.strip()]
-            trial = call("workbench.training.reward_preview:try_rewards", config(*shown), replies, row or 0)
-            names = list(trial.replies[0]["rewards"])
-            rows = ([one["reply"], one["reward"], *one["rewards"].values()] for one in trial.replies)
-            asked = views.note(f"Prompt: {trial.prompt}\nReference: {trial.reference}")
+            preview = call("workbench.training.reward_preview:try_rewards", config(*shown), replies, row or 0)
+            names = list(preview.replies[0]["rewards"])
+            rows = ([scored["reply"], scored["reward"], *scored["rewards"].values()] for scored in preview.replies)
+            asked = views.note(f"Prompt: {preview.prompt}\nReference: {preview.reference}")
             return {self._job.status: asked + views.table(["Reply", "Reward", *names], rows)}
 
         self._job.on(self._score.click, score, [self._replies, self._row, *fields])

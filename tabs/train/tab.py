@@ -29,7 +29,7 @@ from workbench.runs.store.folder import all_runs
 _FIRST_DATA = "pirate-chat"
 _OBJECTIVES_SECTIONS = [describe(TrainConfig)[name].group for name in reversed(foreign_settings("sft"))]
 _FIRST_SECTIONS = ("Training", *_OBJECTIVES_SECTIONS, "Method", "Validation and saves", "Speed and memory")
-_OWN_SETTINGS = "Your own settings"
+_NO_PRESET = "Your own settings"
 _DOWNLOAD = "file => Object.assign(document.createElement('a'), {href: file.url, download: 'config.json'}).click()"
 _SHOW_RUN = "() => document.getElementById('watched').scrollIntoView({block: 'center', behavior: 'smooth'})"
 
@@ -58,13 +58,13 @@ class _TrainForm:
         self.preset = gr.Dropdown(list(PRESETS), label="Preset", interactive=True, allow_custom_value=True)
         with gr.Column(visible=False) as self.rewards:
             form.add("reward", "environment")
-            self.reward_trial = checks.RewardTrial()
+            self.reward_preview = checks.RewardPreview()
         with Result(keeps_space=True) as self.reviewed:
             self.verdict = gr.HTML(elem_id="verdict", js_on_load=notices.SEND_FIX)
         with gr.Row():
             self.start = gr.Button("Start training", variant="primary", scale=2, interactive=False)
-            self.dry_run = gr.Button("Dry run", min_width=100)
-        self.dry_trial = checks.DryRun(form)
+            self.dry_run_button = gr.Button("Dry run", min_width=100)
+        self.dry_run = checks.DryRun(form)
         with gr.Accordion("Find a model on the Hub", open=False):
             self.found = hub_search()
         with gr.Accordion("Advanced", open=False):
@@ -87,7 +87,7 @@ class _TrainForm:
                 [], label="Wait for", info="Start from this run's result, once it ends.", allow_custom_value=True
             )
         sections = form.add_rest(first=_FIRST_SECTIONS)
-        self.sections = {title: one for title, one in sections.items() if not _serves(title, "sft")}
+        self.sections = {title: section for title, section in sections.items() if not _serves(title, "sft")}
         consent.lay_out(self.page, form.fields["model"])
         self.reset = gr.Button("Reset all but the model and the data", size="md")
 
@@ -96,10 +96,12 @@ class _TrainForm:
         whole = [page.settings, *form.widgets]
         self.reviewed.belongs_to(form.widgets)
         self.loaded.belongs_to([form.fields["model"]])
-        self.dry_trial.wire(self.dry_run, self.shown_config, form.widgets)
-        self.reward_trial.wire(self.shown_config, form.widgets)
+        self.dry_run.wire(self.dry_run_button, self.shown_config, form.widgets)
+        self.reward_preview.wire(self.shown_config, form.widgets)
         # Where values are typed, `input` misses some edits, such as deleting and pasting.
-        typed = [one for one in form.widgets if isinstance(one, gr.Textbox) or getattr(one, "multiselect", False)]
+        typed = [
+            field for field in form.widgets if isinstance(field, gr.Textbox) or getattr(field, "multiselect", False)
+        ]
         edits = [widget.change if widget in typed else widget.input for widget in form.widgets]
         gr.on(edits, self.edit, whole, page.settings, **QUIET)
         opened = page.on_open(self.opened, [page.settings], [*whole, self.after])
@@ -109,7 +111,7 @@ class _TrainForm:
         self.preset.input(handler(self.use_preset), [self.preset, *form.widgets], whole, **QUIET)
         objective, rate = form.fields["objective"], form.fields["lr"]
         objective.input(rate_for, [objective, rate], rate, **QUIET)
-        notices.on_fix([self.verdict, self.dry_trial.job.status], self.apply_fix, form.widgets, whole)
+        notices.on_fix([self.verdict, self.dry_run.job.status], self.apply_fix, form.widgets, whole)
         notices.on_fix([view.state], self.retry_with, [view.picker], whole)
         self.found.input(self.use_model, [self.found, page.settings], whole, **QUIET)
         self.reset.click(self.start_afresh, page.settings, [*whole, self.name, self.after], **QUIET)
@@ -175,7 +177,7 @@ class _TrainForm:
         """Show the sections of the objective at once, and then the verdict, which may wait for the Hub."""
         values = self.form.read(shown)
         objective = values.get("objective", "sft")
-        preset = preset_of(parsed(values)) or _OWN_SETTINGS
+        preset = preset_of(parsed(values)) or _NO_PRESET
         yield {
             self.preset: preset,
             self.rewards: gr.Column(visible="reward" not in foreign_settings(objective)),
