@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 from benchmarks.case import stored
 from workbench.config.engine import EngineConfig
 from workbench.engines.adapter import new_adapter, write_adapter
-from workbench.models import model_config, model_folder
+from workbench.models import model_folder
 from workbench.models.architecture import Architecture, Shapes
 from workbench.storage import new_folder
 
@@ -79,8 +79,9 @@ def first_adapter(name: str) -> Path:
 
     def write(folder: Path) -> None:
         base = str(model(name))
-        layers = _linear_layers(Architecture.from_config(model_config(base)))
-        write_adapter(new_adapter(layers, EngineConfig(model=base)), folder, layers)
+        architecture = Architecture.of(base)
+        layers = _linear_layers(architecture)
+        write_adapter(new_adapter(layers, EngineConfig(model=base), architecture.family), folder, layers)
 
     return made_once(f"{name.replace('/', '-')}-adapter", write)
 

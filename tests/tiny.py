@@ -178,7 +178,7 @@ def make_model(folder, family="qwen2", template="qwen2_5", dtype="float32", **ch
     if family == "gpt2":
         del settings["max_position_embeddings"], settings["num_key_value_heads"], settings["intermediate_size"]
     torch.manual_seed(0)
-    _save(AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings)), folder, dtype)
+    save_model(AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings)), folder, dtype)
     return make_tokenizer(Path(folder), template)
 
 
@@ -200,13 +200,13 @@ def _make_seeing_model(folder, family, dtype, changes):
         images |= {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "merge_size": 2}
     torch.manual_seed(0)
     config = AutoConfig.for_model(model_type, **json.loads(json.dumps(settings)))
-    _save(AutoModelForImageTextToText.from_config(config), folder, dtype)
+    save_model(AutoModelForImageTextToText.from_config(config), folder, dtype)
     (folder / "processor_config.json").write_text(json.dumps(processor))
     (folder / "preprocessor_config.json").write_text(json.dumps(images))
     return make_tokenizer(folder, template, TILE_TOKENS if family == "idefics3" else CELL_TOKENS)
 
 
-def _save(model, folder, dtype):
+def save_model(model, folder, dtype):
     import torch
 
     with torch.no_grad():

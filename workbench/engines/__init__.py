@@ -10,7 +10,8 @@ import numpy as np
 
 from workbench.config.engine import EngineConfig
 from workbench.config.settings import describe
-from workbench.engines.adapter import PREFIX, Adapter, is_adapter, new_adapter, read_adapter, read_settings
+from workbench.engines.adapter import Adapter, is_adapter, new_adapter, read_adapter, read_settings
+from workbench.engines.adapter_names import layers_without_stored_weight
 from workbench.engines.base import BaseEngine
 from workbench.engines.protocol import Engine
 from workbench.errors import InputError
@@ -18,6 +19,7 @@ from workbench.machine import choose_dtype, choose_engine, this_machine
 from workbench.models import length_limit, model_config, model_folder
 from workbench.models.architecture import Architecture
 from workbench.models.rope import rope_factor, scaled_config
+from workbench.models.support import engine_for, require_usable
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +38,7 @@ def load_engine(config: EngineConfig, *, longest: int | None = None, reserved: i
         config = config.replace(method=given.method, rank=given.rank, alpha=given.alpha, vision=given.vision)
         log.info("Starting from a %s adapter: its rank %d, alpha and layers apply.", given.method, given.rank)
         engine = _load(config)
-        engine.start = _attach(engine, given, start)
+        engine.start = _mergeable(_attach(engine, given, start), engine)
     elif config.method == "full":
         engine = _load(config, start)
         engine.attach(None)
@@ -44,7 +46,8 @@ def load_engine(config: EngineConfig, *, longest: int | None = None, reserved: i
     else:
         # The adapter is useless without the weights that it sits on, so those become its base model.
         engine = _load(config.replace(model=str(start.absolute())) if start else config)
-        engine.attach(new_adapter(engine.linear_layers(), engine.config))
+        adapter = new_adapter(engine.linear_layers(), engine.config, engine.architecture.family)
+        engine.attach(_mergeable(adapter, engine))
     engine.reserved = reserved
     engine.prepare(longest or length_limit(config), trains=True)
     return engine
@@ -87,11 +90,25 @@ def base_weights(config: EngineConfig) -> Iterator[tuple[str, np.ndarray]]:
     return _load(_resolve(config)).base_weights()
 
 
+def converted_weights(config: EngineConfig) -> Iterator[tuple[str, np.ndarray]]:
+    """Every weight of a base model that only MLX reads: dequantized, and as transformers would have saved it."""
+    config, folder = _resolve(config.replace(engine="mlx")), model_folder(config.model)
+    from workbench.engines.mlx.model.saving import checkpoint_weights
+
+    return checkpoint_weights(config, folder, Architecture.of(config.model))
+
+
+def require_loadable(config: EngineConfig) -> None:
+    """Refuse a model that the engine would refuse, before its weights are downloaded."""
+    architecture = Architecture.of(config.model)
+    require_usable(config.model, architecture, config)
+    engine = engine_for(config.model, architecture.family, config.engine)
+    pkgutil.resolve_name(f"workbench.engines.{engine}.model.loading:require_known")(config.model, architecture.family)
+
+
 def _resolve(config: EngineConfig) -> EngineConfig:
     described = model_config(config.model)
-    # Only the engine that quantized a checkpoint can read it.
-    own = "mlx" if "quantization" in described else "torch" if "quantization_config" in described else "auto"
-    engine = choose_engine(own if config.engine == "auto" else config.engine)
+    engine = engine_for(config.model, Architecture.of(config.model).family, config.engine)
     resolved = {
         "engine": engine,
         "dtype": choose_dtype(config.dtype, engine),
@@ -104,17 +121,10 @@ def _resolve(config: EngineConfig) -> EngineConfig:
 
 def _load(config: EngineConfig, weights_from: Path | None = None) -> BaseEngine:
     source = str(weights_from or config.model)
+    require_loadable(config.replace(model=source))
     folder, described = model_folder(source, weights=not config.from_scratch), model_config(source)
     if weights_from is None or not (earlier := read_settings(weights_from)) or not earlier.rope_scaling:
         described = scaled_config(described, config)
-    architecture = Architecture.from_config(described)
-    if config.vision != "frozen" and not architecture.vision:
-        raise InputError("--vision", f"{source} has no vision tower that can be trained here", "Drop it.")
-    if (bits := architecture.bits) and (config.method == "full" or config.bits not in (None, bits)):
-        fix = "Drop --bits and use --method lora, or choose the model's unquantized version."
-        raise InputError(source, f"is already quantized to {bits} bits", fix)
-    if config.bits and not bits and described.get("quantization_config"):  # FP8, for one
-        raise InputError(source, "is already quantized", "Drop --bits, or choose the model's unquantized version.")
     return pkgutil.resolve_name(_CLASSES[config.engine])(config, folder, described)
 
 
@@ -125,9 +135,19 @@ def _load_frozen(config: EngineConfig, weights_from: Path | None = None) -> Base
 
 
 def _attach(engine: BaseEngine, given: Adapter, where: Path) -> Adapter:
-    # One made on the language model alone, as mlx-lm's are, lacks its place in the whole.
-    alone, inside = f"{PREFIX}model.layers.", f"{PREFIX}{engine.architecture.prefix}layers."
-    adapter = Adapter(engine.config, {name.replace(alone, inside): array for name, array in given.weights.items()})
+    adapter = engine.fitted(given.weights)
     adapter.check_fits(engine.linear_layers(), where)
+    engine.config = adapter.settings
     engine.attach(adapter)
+    return adapter
+
+
+def _mergeable(adapter: Adapter, engine: BaseEngine) -> Adapter:
+    """Prove before the first step that the adapter maps back onto the stored weights, so that it can be exported."""
+    if strays := layers_without_stored_weight(adapter, engine.architecture.family):
+        what = f"its files hold no matrix for the layer {strays[0]}"
+        if engine.config.engine == "mlx":
+            fix = "Use --engine torch, or leave that kind of layer out with --targets."
+            raise InputError(adapter.model, f"{what}, so the adapter could not be exported", fix)
+        log.warning("The result can be exported only as peft: transformers renames this model, and %s.", what)
     return adapter

@@ -16,6 +16,7 @@ from workbench.config.settings import describe
 from workbench.engines.protocol import Arrays
 from workbench.errors import InputError
 from workbench.models.architecture import Shapes
+from workbench.models.families.family import Family
 from workbench.models.vision import is_trained, part_of
 from workbench.storage import read_json_object, read_versioned, write_versioned
 
@@ -93,12 +94,14 @@ def _is_adapted_by_default(name: str) -> bool:
     return not (is_router(name) or name.endswith("kv_b_proj"))
 
 
-def choose_layers(linear_layers: Shapes, config: EngineConfig) -> Shapes:
+def choose_layers(linear_layers: Shapes, config: EngineConfig, family: Family) -> Shapes:
     """The linear layers that the run adapts. `targets` and `layers` choose among the language model's."""
-    seeing = {name: shape for name, shape in linear_layers.items() if part_of(name) != "language"}
-    indices = {name: index for name in linear_layers if name not in seeing and (index := layer_index(name)) is not None}
+    of_vision = {name: shape for name, shape in linear_layers.items() if part_of(name) != "language"}
+    indices = {
+        name: index for name in linear_layers if name not in of_vision and (index := layer_index(name)) is not None
+    }
     kinds = {name: name.rpartition(".")[2] for name in indices}
-    wanted = {kind.strip() for target in config.targets for kind in target.split(",")}
+    wanted = {family.target(kind.strip()) for target in config.targets for kind in target.split(",")}
     for unknown in sorted(wanted - set(kinds.values())):
         known = ", ".join(dict.fromkeys(kinds.values()))
         raise InputError("--targets", f"{config.model} has no linear layer {unknown!r}", f"Choose from {known}.")
@@ -113,13 +116,13 @@ def choose_layers(linear_layers: Shapes, config: EngineConfig) -> Shapes:
     }
     if not chosen:
         raise InputError("--targets", "no linear layer is left to adapt", "Choose more --targets or --layers.")
-    return chosen | {name: shape for name, shape in seeing.items() if is_trained(name, config)}
+    return chosen | {name: shape for name, shape in of_vision.items() if is_trained(name, config)}
 
 
-def new_adapter(linear_layers: Shapes, config: EngineConfig) -> Adapter:
+def new_adapter(linear_layers: Shapes, config: EngineConfig, family: Family) -> Adapter:
     """An adapter that changes nothing yet. DoRA's magnitudes are left to the engine, which has the base weights."""
     weights = {}
-    for name, (outputs, inputs) in choose_layers(linear_layers, config).items():
+    for name, (outputs, inputs) in choose_layers(linear_layers, config, family).items():
         random = np.random.default_rng([config.seed, zlib.crc32(name.encode())])
         weights[PREFIX + name + A] = (random.uniform(-1, 1, (config.rank, inputs)) / inputs**0.5).astype(np.float32)
         weights[PREFIX + name + B] = np.zeros((outputs, config.rank), np.float32)

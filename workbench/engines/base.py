@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -18,6 +19,7 @@ from workbench.data.packing import Pack, make_pack
 from workbench.data.pieces import Tree
 from workbench.engines import check, depth_first
 from workbench.engines.adapter import Adapter, write_adapter, write_settings
+from workbench.engines.adapter_names import with_transformers_names
 from workbench.engines.generation import Decoder, Generation, bytes_per_token
 from workbench.engines.heap import keep_freed_memory
 from workbench.engines.image_features import Features
@@ -40,7 +42,7 @@ from workbench.errors import InputError, OutOfMemory
 from workbench.machine import process_peak_memory
 from workbench.models.architecture import Architecture, Shapes
 from workbench.models.rope import long_rope_threshold
-from workbench.models.stored import stored_tensors
+from workbench.models.stored import is_language, layer_key, stored_tensors
 from workbench.models.vision import VisionShape
 from workbench.progress import OnProgress, ignore
 
@@ -264,11 +266,27 @@ class BaseEngine(ABC):
         return arrays | {"steps": np.array([self.steps], np.int64)}
 
     def load_state(self, state: Arrays) -> None:
-        for slot in _SAVED:
-            start = f"{slot}/"
-            self._write(slot, {name.removeprefix(start): state[name] for name in state if name.startswith(start)})
+        slots = {
+            slot: {name.removeprefix(f"{slot}/"): state[name] for name in state if name.startswith(f"{slot}/")}
+            for slot in _SAVED
+        }
+        if self.config.method != "full":  # an earlier release's state may have other names, layers and rank
+            adapter, attached = self.fitted(slots["weights"]), self._read("weights")
+            slots = {slot: self.fitted(arrays).weights for slot, arrays in slots.items()}
+            if adapter.rank != self.config.rank or adapter.weights.keys() != attached.keys():
+                adapter.check_fits(self.linear_layers(), "the checkpoint")
+                self.config = adapter.settings
+                self.attach(adapter)
+        for slot, arrays in slots.items():
+            self._write(slot, arrays)
         self.steps, self._passes = int(state["steps"][0]), 0
         self._forget_computed()
+
+    def fitted(self, weights: Arrays) -> Adapter:
+        """An adapter for this model from weights under mlx-lm's names, or made on its language model alone."""
+        first = next(name for name in self.linear_layers() if is_language(name) and layer_key(name))
+        layers_name = re.split(r"\.\d+\.", first)[0]
+        return with_transformers_names(Adapter(self.config, weights), self.architecture.family, layers_name)
 
     def gradients(self) -> Arrays:
         return self._read("gradients")

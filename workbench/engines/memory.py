@@ -209,7 +209,7 @@ class Plan:
         }
         # Other families' layers have names that only the loaded model knows.
         config = self.config if self.architecture.path == "tuned" else self.config.replace(targets=())
-        chosen = choose_layers(shapes, config).values()
+        chosen = choose_layers(shapes, config, self.architecture.family).values()
         magnitudes = sum(outputs for outputs, _ in chosen) if self.config.method == "dora" else 0
         return magnitudes + sum(self.config.rank * (outputs + inputs) for outputs, inputs in chosen)
 
@@ -217,8 +217,7 @@ class Plan:
         """In embeddings, linear layers and stacked experts."""
         shape = self.architecture
         linear = sum(rows * columns for layer in shape.layers for rows, columns in _linear_shapes(layer))
-        embeddings = shape.vocabulary * shape.hidden * (1 if shape.tied else 2)
-        return embeddings, linear, sum(layer.experts for layer in shape.layers)
+        return shape.family.embedding_parameters, linear, sum(layer.experts for layer in shape.layers)
 
     @property
     def _habits(self) -> _Habits:
@@ -240,6 +239,10 @@ class Plan:
         weights = (
             embeddings * (quantized if config.quantize_embeddings else size) + linear * quantized + experts * expert
         )
+        if self.architecture.bits and (config.engine == "mlx" or not experts):  # PyTorch unpacks mxfp4's experts
+            weights = self.architecture.stored_bytes(size) or weights
+        if config.engine == "torch":
+            weights += self.architecture.idle_parameters * size
         # Masters, gradients and two moments in float32. In bf16 the weights have a copy, and on PyTorch the gradients.
         copies = 0 if size == 4 else 2 if config.engine == "mlx" else 4
         trained = self.trainable_parameters * (16 + copies)

@@ -12,7 +12,6 @@ from workbench.data.packing import Pack, make_pack, make_packs
 from workbench.data.pieces import Outline, Tree, Visit, parts_an_example, visits
 from workbench.engines.memory import LEAST_CHUNK, Plan, memory_limit
 from workbench.machine import choose_dtype, choose_engine, this_machine
-from workbench.models import model_config
 from workbench.models.architecture import Architecture
 
 # Two sizes of piece for each doubling.
@@ -165,7 +164,7 @@ def estimate(config: EngineConfig, longest: int, step_tokens: int | None = None,
     """The peak memory of training on sequences up to `longest`, in steps that compute up to `step_tokens`."""
     engine = choose_engine(config.engine)
     config = config.replace(engine=engine, dtype=choose_dtype(config.dtype, engine))
-    plan = make_plan(config, Architecture.from_config(model_config(config.model)), longest, reserved=reserved)
+    plan = make_plan(config, Architecture.of(config.model), longest, reserved=reserved)
     tokens = max(longest, min(plan.pack_tokens, step_tokens or plan.pack_tokens))
     if plan.depth_first:
         count, rest = divmod(tokens, longest)

@@ -1,33 +1,31 @@
 """A run's result as a whole model: its config, its tokenizer, and its weights one at a time with the adapter merged."""
 
 import functools
-import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
-from safetensors import safe_open
 
-from workbench import engines
 from workbench.data.cache import Examples
 from workbench.data.prepare import prepare
 from workbench.data.render import Renderer
-from workbench.engines.adapter import MAGNITUDE, PREFIX, A, B, read_adapter
+from workbench.engines.adapter import MAGNITUDE, PREFIX, A, Adapter, B, read_adapter
+from workbench.engines.adapter_names import layers_without_stored_weight, with_transformers_names
 from workbench.errors import InputError
+from workbench.export.base_weights import base_tensors, is_converted
 from workbench.models import model_config, model_folder
+from workbench.models.architecture import Architecture
+from workbench.models.families.family import Family
 from workbench.models.rope import scaled_config
+from workbench.models.stored import stored_tensors
 from workbench.progress import OnProgress, Progress
 from workbench.runs.store.folder import Run
 
 NUMBER_TYPES: dict[str, Any] = {"f32": np.float32, "bf16": ml_dtypes.bfloat16, "f16": np.float16}
 _PRECISION_OF = {np.dtype(kind).name: precision for precision, kind in NUMBER_TYPES.items()}
 _ALONE_IN_MLX_LM = ("qwen3_5", "qwen3_vl")
-_OTHER_TOWER = re.compile(r"vision|visual|audio|mtp\.")
-_ONE_EXPERT = re.compile(r"\.experts\.\d+\.(?:(down)|gate|up)_proj\.weight$")
-# A weight, and what MLX and bitsandbytes store beside a quantized one.
-_WEIGHT_PART = re.compile(r"\.(weight(\..+)?|scales|biases|SCB|weight_format)$")
 
 
 class Tuned:
@@ -35,24 +33,41 @@ class Tuned:
         self.run, self.settings, self.folder = run, run.config, run.result(checkpoint)
         self.step = run.checkpoint(checkpoint).step if checkpoint else None
         self.on_progress = on_progress
-        self.adapter = None if self.settings.method == "full" else read_adapter(self.folder)
-        self.base_model = self.adapter.model if self.adapter else self.settings.model
+        self.saved_adapter = None if self.settings.method == "full" else read_adapter(self.folder)
+        self.base_model = self.saved_adapter.model if self.saved_adapter else self.settings.model
         self.renderer = Renderer.load(self.folder)
 
     @functools.cached_property
     def weights_folder(self) -> Path:
-        return model_folder(self.base_model, on_progress=self.on_progress) if self.adapter else self.folder
+        return model_folder(self.base_model, on_progress=self.on_progress) if self.saved_adapter else self.folder
+
+    @functools.cached_property
+    def architecture(self) -> Architecture:
+        return Architecture.from_config(self.config, stored_tensors(str(self.weights_folder)))
+
+    @property
+    def family(self) -> Family:
+        return self.architecture.family
+
+    @functools.cached_property
+    def adapter(self) -> Adapter | None:
+        """Under transformers' names, which a run of an earlier release may lack."""
+        saved = self.saved_adapter
+        if saved is None or (saved.settings.engine == "torch" and self.family.path != "tuned"):
+            return saved
+        return with_transformers_names(saved, self.family, self.family.layers_name)
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
         """The model's config as it was trained, RoPE scaling included."""
-        if self.adapter:
-            return scaled_config(model_config(self.base_model), self.adapter.settings)
+        if self.saved_adapter:
+            return scaled_config(model_config(self.base_model), self.saved_adapter.settings)
         return model_config(str(self.folder))
 
     @property
     def base_precision(self) -> str:
-        return _PRECISION_OF.get(self.config.get("dtype") or self.config.get("torch_dtype") or "", "f32")
+        named = (part.get(key) for part in (self.config, self.family.text) for key in ("dtype", "torch_dtype"))
+        return _PRECISION_OF.get(next(filter(None, named), ""), "f32")
 
     @property
     def quantized(self) -> bool:
@@ -78,58 +93,38 @@ class Tuned:
         """Whether the language model alone, which is all that mlx-lm loads, would not do."""
         return self.renderer.sees and (self.config["model_type"] not in _ALONE_IN_MLX_LM or self.trained_on_images)
 
-    @functools.cached_property
-    def stored(self) -> dict[str, Path]:
-        """The file of each tensor."""
-        files: dict[str, Path] = {}
-        for path in sorted(self.weights_folder.glob("model*.safetensors")):
-            with safe_open(path, "np") as file:
-                files |= dict.fromkeys(file.keys(), path)
-        return files
+    @property
+    def loses_tower(self) -> bool:
+        """Whether a whole model is written as the language model alone, since MLX has converted its base."""
+        converted = is_converted(self.family, self.adapter and self.adapter.settings)
+        return converted and "text_config" in self.config and not self.architecture.vision
 
-    def adapted_tensors(self) -> dict[str, str]:
-        """The adapted layer of each stored weight that has one. A layer that the model lacks is an error."""
-        return {self._stored_name(f"{layer}.weight"): layer for layer in (self.adapter.layers if self.adapter else ())}
+    @property
+    def whole_config(self) -> dict[str, Any]:
+        """The config that goes with `tensors`."""
+        return self.family.text_only_config() if self.loses_tower else self.config
+
+    def require_mergeable(self) -> None:
+        """Refuse an adapter that doesn't map back onto the stored weights."""
+        if self.adapter and (strays := layers_without_stored_weight(self.adapter, self.family)):
+            raise self._mismatch(f"the model stores no matrix of the shape of {strays[0]}")
 
     def tensors(self, task: str) -> Iterator[tuple[str, np.ndarray]]:
-        """Changed weights come in float32, and the others as they are stored."""
-        adapted = self.adapted_tensors()
-        for done, (name, weight) in enumerate(self._base_tensors()):
-            self.on_progress(Progress(task, done, len(self.stored)))
-            yield name, self._merge(adapted[name], weight) if name in adapted else weight
-
-    def _stored_name(self, name: str) -> str:
-        """A checkpoint may nest the language model more or less deeply than the class that was trained."""
-        if name in self.stored:
-            return name
-        tail = "." + name.removeprefix("model.").removeprefix("transformer.")
-        found = [one for one in self.stored if f".{one}".endswith(tail) and not _OTHER_TOWER.search(one)]
-        if len(found) != 1:
-            raise self._mismatch(f"the model stores no {name}")
-        return found[0]
-
-    def _base_tensors(self) -> Iterator[tuple[str, np.ndarray]]:
-        """The adapter has learnt to make up for the engine's rounding, so it belongs on the rounded weights."""
-        replaced = set()
-        if self.adapter and self.quantized:
-            for name, weight in engines.base_weights(self.adapter.settings):
-                # Engines give experts one by one, the usual form in files. Some checkpoints stack them.
-                stack = _ONE_EXPERT.sub(lambda found: f".experts.{found[1] or 'gate_up'}_proj", name)
-                if stack != name and stack in self.stored:
-                    replaced.add(stack)
-                else:
-                    name = self._stored_name(name)
-                    replaced.add(name.removesuffix(".weight"))
-                yield name, weight
-        for name, path in self.stored.items():
-            if _WEIGHT_PART.sub("", name) not in replaced:
-                with safe_open(path, "np", backend="pread") as file:  # a mapped file would count as memory in use
-                    yield name, file.get_tensor(name)
+        """The whole model as transformers reads it. Changed weights come in float32, and the others as stored."""
+        layers = self.adapter.layers if self.adapter else ()
+        unmerged = {self.family.weight_key(f"{layer}.weight"): layer for layer in layers}
+        base = base_tensors(self.weights_folder, self.family, self.adapter and self.adapter.settings)
+        for done, (name, weight) in enumerate(base):
+            self.on_progress(Progress(task, done, max(done + 1, len(self.family.tensors))))
+            layer = unmerged.pop(self.family.weight_key(name), None)
+            yield name, self._merge(layer, weight) if layer else weight
+        if unmerged:
+            raise self._mismatch(f"the model stores no {min(unmerged.values())}")
 
     def _merge(self, layer: str, weight: np.ndarray) -> np.ndarray:
         assert self.adapter
         parts, name = self.adapter.weights, PREFIX + layer
-        transposed = self.config["model_type"] == "gpt2"  # its layers store in × out
+        transposed = self.family.linear_weights_transposed
         weight = weight.T if transposed else weight
         merged = parts[name + B] @ (parts[name + A] * np.float32(self.adapter.scale))
         if merged.shape != weight.shape:

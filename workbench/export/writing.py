@@ -30,8 +30,8 @@ from workbench.export.tuned import Tuned
 from workbench.export.verification.verify import verify
 from workbench.machine import this_machine
 from workbench.macos import is_empty, without_finder_files
-from workbench.models import DEFAULT_LENGTH, context_length, length_limit, model_config, text_config
-from workbench.models.families import family_of
+from workbench.models import DEFAULT_LENGTH, context_length, length_limit, model_config
+from workbench.models.support import default_format, export_obstacles
 from workbench.progress import OnProgress, Progress, ignore
 from workbench.runs.queue.device_lock import device_is_held, holding_device
 from workbench.runs.store.folder import Run
@@ -50,7 +50,8 @@ def export(
     format, precision = _resolve(tuned, config)
     parts = [tuned.run.name, config.checkpoint, format, None if config.precision == "auto" else precision]
     folder = Path(out).expanduser().absolute() if out else exports_folder() / "-".join(filter(None, parts))
-    tuned.adapted_tensors()
+    if format != "peft" or tuned.family.path == "tuned":  # transformers renames some other models as it loads them
+        tuned.require_mergeable()
     try:
         if folder.exists() and (out or not is_export(folder)) and (folder.is_file() or not is_empty(folder)):
             raise InputError(folder, "is not empty", "Choose a new or empty folder.")
@@ -81,9 +82,15 @@ def export_in_turn(run: str | Path, config: ExportConfig, out: str | Path | None
 
 
 def _resolve(tuned: Tuned, config: ExportConfig) -> tuple[str, str]:
-    format = config.format or ("peft" if tuned.adapter else "merged")
+    obstacles = export_obstacles(tuned.architecture, tuned.settings.method)
+    format = config.format or default_format(tuned.architecture, tuned.settings.method)
     if format in ADAPTERS and not tuned.adapter:
-        raise InputError("--format", "full fine-tuning leaves no adapter", "Give merged or gguf.")
+        raise InputError("--format", obstacles[format], "Give merged or gguf.")
+    if format in ADAPTERS and format in obstacles and config.verify and not tuned.needs_vision:
+        usual = default_format(tuned.architecture, tuned.settings.method)
+        raise InputError(
+            "--format", obstacles[format], f"Use --format {usual}, or add --no-verify to export it anyway."
+        )
     if config.precision not in PRECISIONS[format]:
         allowed = ", ".join(PRECISIONS[format])
         raise InputError("--precision", f"{format} is not written in {config.precision}", f"Choose from {allowed}.")
@@ -101,13 +108,9 @@ def _resolve(tuned: Tuned, config: ExportConfig) -> tuple[str, str]:
 
 def _base_config(tuned: Tuned, format: str) -> dict[str, Any]:
     stored = model_config(tuned.base_model)
-    # mlx-lm misreads what transformers 5 saves, but for Qwen3.5's own checkpoints, which also hold its interval.
-    misread = "rope_parameters" in text_config(stored) and "full_attention_interval" not in text_config(stored)
-    needed = (
-        family_of(tuned.config).mlx_config()
-        if format == "mlx" and (misread or tuned.settings.rope_scaling)
-        else tuned.config
-    )
+    needed, family = tuned.config, tuned.family
+    if format == "mlx" and (family.mlx_misreads_config or tuned.settings.rope_scaling):
+        needed = family.mlx_config() | family.mlx_overrides()
     return {key: value for key, value in needed.items() if stored.get(key) != value}
 
 
@@ -135,6 +138,14 @@ def _write(tuned: Tuned, export: Export) -> list[str]:
 
 
 def _notices(tuned: Tuned, export: Export) -> Iterator[str]:
+    if (
+        export.format != "peft"
+        and tuned.adapter
+        and (obstacle := export_obstacles(tuned.architecture, "lora").get("peft"))
+    ):
+        yield f"There is no peft export of this run, since {obstacle}."
+    if export.format == "merged" and tuned.loses_tower:
+        yield "This is the language model alone: the base model's image and audio towers are not converted from MLX."
     if export.is_for_mlx and tuned.renderer.sees:
         yield "mlx-lm loads only the language model, which takes no images."
     if export.base_config:

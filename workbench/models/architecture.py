@@ -6,7 +6,7 @@ from typing import Any
 from workbench.models import model_config
 from workbench.models.families import family_of
 from workbench.models.families.family import Family, LayerKind, Shapes, TrainingPath
-from workbench.models.stored import StoredTensors, quantized_bits, stored_tensors
+from workbench.models.stored import StoredTensors, is_language, quantized_bits, stored_tensors
 from workbench.models.vision import VisionShape
 
 __all__ = ["Architecture", "LayerKind", "LayerShape", "Shapes"]
@@ -80,6 +80,21 @@ class Architecture:
     @property
     def stream_width(self) -> int:
         return self.family.stream_width
+
+    def stored_bytes(self, float_size: int) -> int:
+        """Of a quantized checkpoint's language model once it is loaded, or 0 if its headers are not known."""
+        return sum(
+            tensor.bytes if tensor.is_packed else tensor.size * float_size
+            for name, tensor in self.family.tensors.items()
+            if is_language(name) and not (self.tied and "lm_head." in name)
+        )
+
+    @property
+    def idle_parameters(self) -> int:
+        """In towers that transformers loads with the language model, although nothing here can use them."""
+        if self.vision or not self.family.nested:
+            return 0
+        return sum(tensor.size for name, tensor in self.family.tensors.items() if not is_language(name))
 
     @property
     def torch_quantizes_experts(self) -> bool:

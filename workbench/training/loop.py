@@ -13,7 +13,7 @@ from workbench.config.settings import describe
 from workbench.config.train import TrainConfig
 from workbench.data.examples import Example
 from workbench.data.packing import Pack
-from workbench.engines import load_engine
+from workbench.engines import load_engine, require_loadable
 from workbench.engines.planning import frozen_bytes
 from workbench.engines.protocol import Arrays, Engine
 from workbench.errors import Failure
@@ -66,6 +66,7 @@ class Trainer:
         """The model comes last, so that bad input is refused before the long wait for it."""
         data = data or load_data(config, on_progress)
         objective = objective or make_objective(schedule.resolve(config, len(data.train)), data)
+        require_loadable(config)
         model_folder(config.model, not config.from_scratch, on_progress)
         workload, reserved = config.workload, 0
         longest = workload.longest(data.longest, length_limit(config))

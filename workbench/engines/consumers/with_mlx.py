@@ -16,7 +16,7 @@ import mlx_lm
 from mlx_lm import utils
 
 from workbench.data.examples import TokenSequence
-from workbench.engines.mlx.device import DEVICE
+from workbench.engines.mlx import device
 
 
 def score(
@@ -24,7 +24,7 @@ def score(
 ) -> np.ndarray:
     """The log-probabilities of the rows' trained tokens, by the whole model in `folder` or its adapter on `base`."""
     model, _ = mlx_lm.load(str(base or folder), model_config=base_config, adapter_path=base and str(folder), lazy=True)
-    if DEVICE == "cpu":  # the same weights, at fifty times the speed
+    if device.KIND == "cpu":  # the same weights, at fifty times the speed
         model, dtype = utils.dequantize_model(model), "float32"
     if dtype == "float32":
         model.set_dtype(mx.float32)

@@ -11,8 +11,9 @@ from transformers import AutoConfig, AutoImageProcessor, AutoModelForCausalLM, A
 
 from workbench.data.examples import TokenSequence
 from workbench.data.images.pixels import open_image
-from workbench.data.images.processor import takes_images
-from workbench.storage import read_json_object
+from workbench.models import model_config
+from workbench.models.families import family_of
+from workbench.models.stored import with_true_index
 
 
 @torch.no_grad()
@@ -20,19 +21,20 @@ def score(
     folder: Path, base: Path | None, base_config: dict[str, Any], dtype: str, rows: Sequence[TokenSequence]
 ) -> np.ndarray:
     """The log-probabilities of the rows' trained tokens, by the whole model in `folder` or its adapter on `base`."""
-    described = read_json_object((base or folder) / "config.json") | base_config
+    described = model_config(str(base or folder)) | base_config
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
-    kind = AutoModelForImageTextToText if takes_images(described) else AutoModelForCausalLM
-    model, loading = kind.from_pretrained(
-        base or folder,
-        config=AutoConfig.for_model(**described),
-        dtype=dtype,
-        device_map=device,
-        output_loading_info=True,
-        trust_remote_code=False,
-        use_safetensors=True,
-        use_kernels=False,
-    )
+    kind = AutoModelForImageTextToText if family_of(described).nested else AutoModelForCausalLM
+    with with_true_index(base or folder) as readable:
+        model, loading = kind.from_pretrained(
+            readable,
+            config=AutoConfig.for_model(**described),
+            dtype=dtype,
+            device_map=device,
+            output_loading_info=True,
+            trust_remote_code=False,
+            use_safetensors=True,
+            use_kernels=False,
+        )
     if loading["missing_keys"]:  # transformers would go on with random weights
         raise ValueError(f"it finds no weight {min(loading['missing_keys'])}")
     if base:

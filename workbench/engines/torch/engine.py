@@ -84,8 +84,16 @@ class TorchEngine(BaseEngine):
                 }
                 self._parameters = Parameters(trained, self._dtype, self._device.place)
             else:
+                self._forget_adapters()
                 self._adapters = Adapters(adapter, self._linear_layers, self._dtype, self._device.place)
                 self._parameters = self._adapters.parameters
+
+    def _forget_adapters(self) -> None:
+        """A resumed state may bring an adapter of another shape."""
+        if self._adapters:
+            self._adapters.remove()
+            for built_on_them in ("_stack", "_graphs"):
+                vars(self).pop(built_on_them, None)
 
     def prepare(self, longest: int, trains: bool = False) -> None:
         self._start_weights = self._parameters.snapshot() if self.start else None

@@ -10,6 +10,7 @@ from safetensors.numpy import save_file
 
 from workbench.export.tuned import NUMBER_TYPES, Tuned, rounded
 from workbench.models.families import family_of
+from workbench.models.stored import quantization
 from workbench.progress import Progress
 
 SHARD_BYTES = 1 << 30
@@ -62,6 +63,9 @@ def _shards(tuned: Tuned, precision: str) -> Iterator[dict[str, np.ndarray]]:
 
 def _write_config(tuned: Tuned, folder: Path, precision: str) -> None:
     dropped = ("quantization", "quantization_config", "torch_dtype", "_name_or_path")
-    config = {key: value for key, value in family_of(tuned.config).mlx_config().items() if key not in dropped}
+    whole = family_of(tuned.whole_config, tuned.family.tensors).mlx_config()
+    config = {key: value for key, value in whole.items() if key not in dropped}
+    if tuned.settings.engine == "torch" and quantization(whole).get("quant_method") == "mxfp4":
+        config["quantization_config"] = quantization(whole)  # only its experts are, and those were copied as stored
     config["dtype"] = np.dtype(NUMBER_TYPES[precision]).name
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")

@@ -50,7 +50,8 @@ def usage(tuned: "Tuned", export: Export) -> str:
 def _with_transformers(tuned: "Tuned", export: Export) -> tuple[list[str], list[str]]:
     """The imports, and the steps."""
     processor = tuned.trained_on_images and tuned.renderer.processor
-    kind = "AutoModelForImageTextToText" if tuned.renderer.sees else "AutoModelForCausalLM"
+    nested = tuned.family.nested and not (export.format == "merged" and tuned.loses_tower)
+    kind = "AutoModelForImageTextToText" if nested else "AutoModelForCausalLM"
     imports, classes = [], [kind, "AutoProcessor" if processor else "AutoTokenizer"]
     steps = [f"model = {kind}.from_pretrained({'tuned' if export.format == 'merged' else 'base'})"]
     if export.base_config:

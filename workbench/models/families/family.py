@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, Literal
 
 from workbench.models import text_config
-from workbench.models.stored import StoredTensors
+from workbench.models.stored import StoredTensors, is_language, layer_key, unnested
 
 Config = dict[str, Any]
 Shapes = dict[str, tuple[int, int]]  # a linear layer's name: its outputs and inputs
@@ -247,7 +247,26 @@ class Family:
     def mlx_spelling(self, name: str) -> str:
         return _respelled(name, {ours: theirs for theirs, ours in self.renamed.items()})
 
+    def target(self, kind: str) -> str:
+        """transformers' kind of linear layer for one that `--targets` gives, which may be mlx-lm's."""
+        spellings = {part: whole for whole, parts in self.mlx_split.items() for part in parts} | dict(self.renamed)
+        kinds = {theirs.rpartition(".")[2]: ours.rpartition(".")[2] for theirs, ours in spellings.items()}
+        return kinds.get(kind, kind)
+
+    def weight_key(self, name: str) -> str:
+        """What all names of one weight or module have in common, in any checkpoint and either library."""
+        if not is_language(name):
+            return name.removeprefix("model.").replace("vision_tower.", "visual.")
+        if key := layer_key(name):
+            return f"{key[0]}.{self.transformers_spelling(key[1])}"
+        return unnested(name).removeprefix("model.").removeprefix("transformer.")
+
     # Configs for other readers.
+
+    @property
+    def mlx_misreads_config(self) -> bool:
+        """Whether mlx-lm needs `mlx_config`. It does for most configs that transformers 5 has saved."""
+        return "rope_parameters" in self.text
 
     def mlx_config(self) -> Config:
         """The config with the keys added that mlx-lm reads. It means the same to transformers."""

@@ -84,6 +84,10 @@ class Gemma4(Gemma3):
         rows = self.number("vocab_size_per_layer_input") + self.hidden
         return super().embedding_parameters + rows * self.layer_count * self.layer_input_width
 
+    @property
+    def mlx_misreads_config(self) -> bool:
+        return "per_layer_config" in self.text or self.config.get("vocab_size", 262144) != self.text["vocab_size"]
+
     def mlx_rotary_keys(self) -> Config:
         return {}  # here mlx-lm reads `rope_parameters`
 

@@ -60,7 +60,7 @@ class General(Family):
         self.text.setdefault("tie_word_embeddings", self.model_type in _TIED_BY_DEFAULT)
         self.renamed = _RENAMED.get(self.model_type, {})
         self.expert_layout = _EXPERT_LAYOUTS.get(self.model_type, "numbered")
-        self.linear_weights_transposed = self.model_type == "gpt2"
+        self.linear_weights_transposed = self.model_type in ("gpt2", "openai-gpt")
         self.mlx_ignores_window = self.model_type in (*_WINDOW_IN_EVERY_LAYER, "gemma2", "qwen2_moe")
 
     @property
@@ -95,6 +95,15 @@ class General(Family):
         if experts:
             width += self.mixture(count, expert_width).width
         return FeedForward(shapes, width, experts)
+
+    @property
+    def embedding_parameters(self) -> int:
+        outside = [
+            math.prod(shape)
+            for name, shape in matrix_shapes(self.tensors, self.config).items()
+            if is_language(name) and not layer_key(name) and not (self.tied and name.endswith("lm_head"))
+        ]
+        return sum(outside) or super().embedding_parameters
 
     @property
     def logit_multiplier(self) -> float:

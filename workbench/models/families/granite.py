@@ -59,6 +59,10 @@ class Granite4(Granite):
             return self.mixture(experts, self.number("intermediate_size"), shared)
         return self.mlp(shared)
 
+    @property
+    def mlx_misreads_config(self) -> bool:
+        return any(self.text.get(key) != value for key, value in self.mlx_keys().items())
+
     def mlx_keys(self) -> Config:
         kinds = ["mamba" if self.kind(index) == "linear" else "attention" for index in range(self.layer_count)]
         keys: Config = {"layer_types": kinds, "position_embedding_type": "rope" if self.has_rotary(0) else "nope"}

@@ -49,6 +49,10 @@ class Lfm2(Family):
             width = unit * math.ceil(int(self.text["block_ffn_dim_multiplier"] * (2 * width // 3)) / unit)
         return self.mlp(width)
 
+    @property
+    def mlx_misreads_config(self) -> bool:
+        return "block_dim" not in self.text
+
     def mlx_keys(self) -> Config:
         attending = [index for index in range(self.layer_count) if self.kind(index) == "full"]
         return {key: self.text[key] for key in self.defaults} | {"block_dim": self.hidden, "full_attn_idxs": attending}

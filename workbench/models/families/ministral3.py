@@ -14,6 +14,10 @@ class Ministral3(Mistral):
     gguf_architecture = None
 
     @property
+    def mlx_misreads_config(self) -> bool:
+        return self.text.get("tie_word_embeddings") != self.tied
+
+    @property
     def query_scaling(self) -> tuple[float, int]:
         rope = self.text["rope_parameters"]
         return rope["llama_4_scaling_beta"], rope["original_max_position_embeddings"]

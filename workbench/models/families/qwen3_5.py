@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+from workbench.models import text_config
 from workbench.models.families.family import Config, Family, FeedForward, LayerKind, Mixing, Modules
 
 
@@ -39,6 +40,10 @@ class Qwen35(Family):
     @property
     def mlx_layers_name(self) -> str:
         return "language_model.model.layers"
+
+    @property
+    def mlx_misreads_config(self) -> bool:
+        return "full_attention_interval" not in text_config(self.config) or "text_config" not in self.config
 
     def mlx_keys(self) -> Config:
         return {"full_attention_interval": self.full_attention_period()}

@@ -13,6 +13,7 @@ from workbench.engines.adapter import is_router
 from workbench.engines.mlx.compat import model_classes
 from workbench.engines.mlx.device import is_out_of_memory
 from workbench.engines.mlx.model.corrections import correct
+from workbench.engines.mlx.model.foreign import mlx_quantization, readable
 from workbench.engines.mlx.model.names import Named, for_mlx_lm, tower_weights
 from workbench.engines.mlx.model.towers import QwenTower, SmolTower
 from workbench.errors import InputError
@@ -74,6 +75,8 @@ def _build(config: EngineConfig, folder: Path, family: Family) -> nn.Module:
     if settings.get("model_file"):
         require_consent(config.model, folder)
         return utils.load_model(folder, lazy=True, model_config=settings, trust_remote_code=True)[0]
+    foreign = family.config.get("quantization_config") or {}
+    settings |= mlx_quantization(foreign)
     if family.mlx_refuses_rotary_scaling:  # which `correct` then supplies
         settings["rope_scaling"] = None
     model_class, arguments_class = model_classes(settings)
@@ -88,7 +91,7 @@ def _build(config: EngineConfig, folder: Path, family: Family) -> nn.Module:
             # Some norms get one added here, which in 16 bits would lose what a float32 run should keep.
             weights = {
                 name: array.astype(mx.float32) if name.endswith("norm.weight") else array
-                for name, array in for_mlx_lm(weights, family).items()
+                for name, array in for_mlx_lm(readable(weights, foreign), family).items()
             }
             return super().sanitize(weights) if hasattr(model_class, "sanitize") else weights
 

@@ -8,7 +8,6 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 from mlx_lm.utils import make_shards
 from safetensors.numpy import save_file
 
@@ -25,11 +24,11 @@ from workbench.engines.mlx.model.names import (
     transformers_name,
 )
 from workbench.engines.mlx.model.parameters import Parameter, parameters_of, swapped
+from workbench.engines.mlx.model.saving import to_numpy
 from workbench.engines.mlx.optimizer import Optimizer
 from workbench.errors import InputError
 from workbench.models import weight_files
 from workbench.models.architecture import Architecture
-from workbench.models.stored import unnested
 from workbench.models.vision import is_trained
 
 _ADAPTER_KEYS = {A: "lora_a", B: "lora_b", MAGNITUDE: "magnitude"}
@@ -66,6 +65,9 @@ class Adaptation(Method):
         dtype, weights = getattr(mx, config.dtype), {name: mx.array(array) for name, array in adapter.weights.items()}
         self._by_name: dict[str, Parameter] = {}
         self._dora: list[Linear] = []
+        for _, layer in layers.values():  # a resumed state may bring an adapter of another shape
+            for key in (*_ADAPTER_KEYS.values(), "norms") if isinstance(layer, Linear) else ():
+                layer.pop(key, None)
         for number, name in enumerate(adapter.layers):
             path, layer = layers[name]
             if adapter.method == "dora":
@@ -114,9 +116,9 @@ class FullTuning(Method):
         super().__init__(learnt, config)
         self._stored = {name: array for path in weight_files(folder) for name, array in mx.load(path).items()}
         if self._family.path != "tuned" and self._stored:
-            stored = {unnested(name).removeprefix("transformer.") for name in self._stored}
+            stored = set(map(self._family.weight_key, self._stored))
             for name in self._checkpoint():
-                if name.removeprefix("transformer.") not in stored:
+                if self._family.weight_key(name) not in stored:
                     what = f"mlx-lm rearranges its weights ({name}), so the result could not be saved for transformers"
                     raise InputError(config.model, what, "Use --engine torch, or --method lora.")
 
@@ -139,7 +141,7 @@ class FullTuning(Method):
         for number, shard in enumerate(shards, 1):
             name = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else "model.safetensors"
             files |= dict.fromkeys(shard, name)
-            save_file({key: _to_numpy(shard.pop(key)) for key in list(shard)}, folder / name, {"format": "pt"})
+            save_file({key: to_numpy(shard.pop(key)) for key in list(shard)}, folder / name, {"format": "pt"})
         if len(shards) > 1:
             (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
@@ -149,11 +151,3 @@ class FullTuning(Method):
     def _checkpoint(self) -> Named:
         weights = {parameter.name: parameter.get() for parameter in self._all} | self.optimizer.read("weights")
         return as_checkpoint(weights, self._architecture)
-
-
-def _to_numpy(array: mx.array) -> np.ndarray:
-    if array.dtype == mx.bfloat16:
-        import ml_dtypes  # here, since importing it takes a second
-
-        return np.array(array.view(mx.uint16), order="C").view(ml_dtypes.bfloat16)
-    return np.array(array, order="C")

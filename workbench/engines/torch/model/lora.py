@@ -23,6 +23,7 @@ class Adapters:
         self.scale, self.dropout = adapter.scale, adapter.settings.dropout
         self.enabled, self.training = True, False
         self.by_layer: dict[nn.Module, LowRank] = {}
+        self._hooks = []
         named = {
             name: nn.Parameter(torch.tensor(array, device=device), False) for name, array in adapter.weights.items()
         }
@@ -32,23 +33,28 @@ class Adapters:
             if adapter.method == "dora" and name + MAGNITUDE not in named:
                 named[name + MAGNITUDE] = nn.Parameter(matrix(layer).float().norm(dim=1), False)
             self.by_layer[layer] = LowRank(named[name + A], named[name + B], named.get(name + MAGNITUDE))
-            layer.register_forward_hook(self._adapt)
+            self._hooks.append(layer.register_forward_hook(self._adapt))
         # All A first, in the model's order, so that those of q, k and v make one matrix.
         ordered = [name + part for part in (A, B, MAGNITUDE) for name in names if name + part in named]
         self.parameters = Parameters({name: named[name] for name in ordered}, dtype, device)
 
+    def remove(self) -> None:
+        """Leave the layers as they were."""
+        for hook in self._hooks:
+            hook.remove()
+
     def _adapt(self, layer: nn.Module, inputs: tuple[Tensor], base: Tensor) -> Tensor:
         if not self.enabled:
             return base
-        own, x = self.by_layer[layer], functional.dropout(inputs[0], self.dropout, self.training)
-        change = functional.linear(functional.linear(x.to(own.a.dtype), own.a) * self.scale, own.b)
-        if own.magnitude is None:
+        low_rank, x = self.by_layer[layer], functional.dropout(inputs[0], self.dropout, self.training)
+        change = functional.linear(functional.linear(x.to(low_rank.a.dtype), low_rank.a) * self.scale, low_rank.b)
+        if low_rank.magnitude is None:
             return base + change
         with torch.no_grad():  # DoRA takes the norm for a constant
-            norm = torch.addmm(matrix(layer), own.b, own.a, alpha=self.scale).norm(dim=1, dtype=torch.float32)
+            norm = torch.addmm(matrix(layer), low_rank.b, low_rank.a, alpha=self.scale).norm(dim=1, dtype=torch.float32)
         if self.training and self.dropout:
             unbiased = layer.forward(x) if layer.bias is None else layer.forward(x) - layer.bias
         else:
             unbiased = base if layer.bias is None else base - layer.bias
-        stretch = (own.magnitude / norm - 1).to(base.dtype)
+        stretch = (low_rank.magnitude / norm - 1).to(base.dtype)
         return base + change + stretch * (unbiased + change)

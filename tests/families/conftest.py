@@ -1,0 +1,1 @@
+from tests.engines.conftest import family_model  # noqa: F401
