@@ -4,26 +4,38 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import Damaged, InputError
-from workbench.macos import is_empty
+from workbench.errors import Damaged, DiskError, InputError, as_disk_error
+from workbench.macos import is_empty, without_finder_files
 
 PARTIAL = ".partial-"
 
 
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    """Turn a full, read-only or forbidden disk into a `DiskError` that names `path`."""
+    try:
+        yield
+    except PermissionError as error:
+        raise DiskError(error.errno, error.strerror, str(path)) from None
+    except OSError as error:
+        raise as_disk_error(error, path) or error from None
+
+
 def write_text(path: Path, text: str) -> None:
     """Replace a file in one step."""
-    scratch = _beside(path)
-    try:
-        scratch.write_text(text, encoding="utf-8")
-        _flush(scratch)
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+    with writing_to(path):
+        scratch = _beside(path)
+        try:
+            scratch.write_text(text, encoding="utf-8")
+            _flush(scratch)
+            scratch.replace(path)
+        finally:
+            scratch.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -32,8 +44,9 @@ def new_folder(path: Path, replace: bool = False) -> Iterator[Path]:
 
     With `replace`, a crash between the two renames leaves no `path`, but never a half-written one.
     """
-    scratch, old = _beside(path), _beside(path)
-    scratch.mkdir()
+    with writing_to(path):
+        scratch, old = _beside(path), _beside(path)
+        scratch.mkdir()
     try:
         yield scratch
         for file in scratch.rglob("*"):
@@ -50,7 +63,21 @@ def new_folder(path: Path, replace: bool = False) -> Iterator[Path]:
         shutil.rmtree(old, ignore_errors=True)
 
 
+def link_files(source: Path, target: Path, leaving_out: Collection[str] = ()) -> None:
+    """Give `target` the files of `source` without using space, or as copies where the disk has no hard links.
+
+    This is safe for what we store, since a stored file is replaced and never written to again.
+    """
+    for file in without_finder_files(source.iterdir()):
+        if file.is_file() and file.name not in leaving_out:
+            try:
+                (target / file.name).hardlink_to(file)
+            except OSError:
+                shutil.copyfile(file, target / file.name)
+
+
 def write_versioned(path: Path, content: Mapping[str, Any], version: int) -> None:
+    """Write a JSON object, with `format_version` as its first key."""
     write_text(path, json.dumps({"format_version": version, **content}, indent=2, ensure_ascii=False) + "\n")
 
 
@@ -64,6 +91,7 @@ def read_versioned(path: Path, newest: int) -> dict[str, Any]:
 
 
 def read_json_object(path: Path) -> dict[str, Any]:
+    """Raises `Damaged` for any other content, and `InputError` for a file that can't be read."""
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:

@@ -24,7 +24,7 @@ from typing import Any, Self
 
 import psutil
 
-from workbench.errors import Failure, InputError
+from workbench.errors import Failure, InputError, as_disk_error
 from workbench.progress import OnProgress
 
 Function = Callable[..., Any] | str
@@ -159,6 +159,9 @@ def _answer(connection: Connection, request: tuple[Any, ...]) -> Iterator[tuple[
     except (InputError, Failure) as error:
         yield "raise", error
     except Exception as error:
+        if disk_error := as_disk_error(error, getattr(error, "filename", None) or "A file"):
+            yield "raise", disk_error
+            return
         traceback.print_exc()
         # Unpickling a framework's own exception would import that framework in the page.
         yield "raise", Failure(f"{type(error).__name__}: {error}")

@@ -16,8 +16,8 @@ from workbench.config.train import TrainConfig, foreign_settings
 from workbench.errors import InputError
 from workbench.export.hub.upload import Destination
 from workbench.runs import queue
-from workbench.runs.create import resolve_start
 from workbench.runs.preflight.before_start import check_before_start
+from workbench.runs.starting_weights import resolve_start
 from workbench.runs.studies.compare import Comparison
 from workbench.runs.studies.compare_report import Report, make_report
 from workbench.runs.studies.study import Study

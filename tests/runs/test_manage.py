@@ -15,7 +15,7 @@ def names():
     return {run.name for run in all_runs()}
 
 
-def test_the_list_has_key_figures_without_reading_metrics(config, monkeypatch, capsys):
+def test_the_list_has_key_metrics_without_reading_metrics(config, monkeypatch, capsys):
     train_in_process(run := Run.create(config, name="good"))
     last = run.metrics()[-1]
     (Run.create(config, name="damaged").path / "status.json").write_text("{")
@@ -49,7 +49,7 @@ def test_a_clones_defaults_follow_its_changes(config):
 def test_a_model_that_an_adapter_sits_on_stays(config):
     train_in_process(whole := Run.create(config.replace(method="full", steps=1), name="whole"))
     train_in_process(adapter := Run.create(config.replace(start_from="whole", steps=1), name="adapter"))
-    assert adapter.config.model == str(whole.result())
+    assert adapter.config.model.startswith(str(whole.path))
     assert main(["runs", "delete", "whole", "--yes"]) == main(["runs", "rename", "whole", "moved"]) == 2
     assert main(["runs", "delete", "whole", "adapter", "--yes"]) == 0
 

@@ -85,7 +85,7 @@ def test_a_refused_resume_changes_nothing(config, chats):
             resume(run, **changes)
     chats.write_text(chats.read_text().replace("What is 3", "What is 4"))
     with pytest.raises(InputError, match="has changed"):
-        resume(run, steps=4)
+        resume(run, steps=4, data=chats)
     assert [path.read_bytes() for path in kept] == before
     assert run.status().state == "finished"
 

@@ -10,7 +10,7 @@ from types import ModuleType
 
 from workbench import __version__, legacy
 from workbench.cli.parser import Parser
-from workbench.errors import Failure, InputError
+from workbench.errors import Failure, InputError, as_disk_error
 
 COMMANDS = {
     "ui": "open the app",
@@ -59,6 +59,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
+    except OSError as error:
+        if not (disk_error := as_disk_error(error, error.filename or "A file")):
+            raise
+        print(f"Error: {disk_error}", file=sys.stderr)
+        return 1
 
 
 def _module(command: str) -> ModuleType:

@@ -15,7 +15,8 @@ from workbench.config.train import TrainConfig
 from workbench.errors import InputError
 from workbench.models import length_limit
 from workbench.runs import queue, tracking
-from workbench.runs.create import resolve_start, settings_in, settings_of
+from workbench.runs.create import settings_in, settings_of
+from workbench.runs.starting_weights import resolve_start
 from workbench.runs.store import manage
 from workbench.runs.store.folder import Run
 from workbench.runs.studies.compare import Comparison

@@ -8,7 +8,8 @@ from workbench.cli.runs import confirm_deletion
 from workbench.config.settings import describe, flag
 from workbench.config.train import TrainConfig
 from workbench.errors import InputError
-from workbench.runs.create import resolve_start, settings_in
+from workbench.runs.create import settings_in
+from workbench.runs.starting_weights import resolve_start
 from workbench.runs.studies.study import Study
 
 Kind = TypeVar("Kind", bound=Study[Any])

@@ -12,7 +12,7 @@ class ModelConfig(Settings):
 
     title = "Model"
 
-    model: str = setting("", "A model's Hub id or folder.", path=True, cache_key=False)
+    model: str = setting("", "A model's Hub id or folder.", path=True, cache_key=False, resume=True)
     max_length: int | None = setting(
         None, "Longest sequence in tokens. Default: the model's own limit, at most 8192.", least=8, cache_key=False
     )

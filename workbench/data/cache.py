@@ -4,6 +4,7 @@ import array
 import dataclasses
 import hashlib
 import json
+import logging
 import mmap
 import shutil
 import time
@@ -11,18 +12,22 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, Self, overload
 
 import numpy as np
 
 from workbench import legacy, paths, storage
+from workbench.checksums import changed_files, write_checksums
 from workbench.data.examples import Example, ImageInput, TokenSequence
 from workbench.data.images import parts
 from workbench.data.images.finding import MISSING
 from workbench.data.quality.duplicates import Duplicate
 from workbench.data.rows import Problem, Row
 from workbench.data.tokenization.row_tokenizer import Tokenized
+from workbench.errors import Damaged, InputError
 from workbench.legacy import CACHED_IMAGE_VERSIONS, CACHED_IMAGES
+
+log = logging.getLogger(__name__)
 
 VERSION = 1  # part of each cache's name: raise it when the same rows come to give other tokens
 MOST_BYTES = 20 * 2**30
@@ -37,10 +42,13 @@ EXAMPLE = np.dtype(
 
 
 def folder_for(key: Any) -> Path:
-    return paths.home() / "cache" / "data" / hashlib.sha256(json.dumps([VERSION, key]).encode()).hexdigest()[:24]
+    """The cache for a key, which is any JSON value."""
+    return _root() / hashlib.sha256(json.dumps([VERSION, key]).encode()).hexdigest()[:24]
 
 
 class Writer:
+    """Appends rows and their examples to the files of a new cache."""
+
     def __init__(self, folder: Path, files: ExitStack) -> None:
         self._folder = folder
         self._tokens, self._texts, self._problems, self._rows, self._examples, self._images = (
@@ -52,6 +60,7 @@ class Writer:
         self._bounds = array.array("q", [0])
         self._digest = hashlib.sha256()
         self._counts: Counter[str] = Counter()
+        self._entries: Counter[str] = Counter()
         self._kept: list[dict[str, Any]] = []
         self._offset = self.rows = 0
 
@@ -85,14 +94,15 @@ class Writer:
         facts["image_tokens"] += sum(image.count for sequence in sequences for image in sequence.images)
         facts["image_side"] = max(facts["image_side"], *(image.side for image in most))
         self._digest.update(repr(most).encode())
-        self._images.write(json.dumps([list(map(vars, one.images)) for one in sequences]).encode() + b"\n")
+        self._images.write(json.dumps([list(map(vars, sequence.images)) for sequence in sequences]).encode() + b"\n")
         return offset
 
     def add_problem(self, problem: Problem, row: int | None = None) -> None:
         entry = vars(problem) | {"row": row}
         self._problems.write(json.dumps(entry).encode() + b"\n")
-        self._counts[problem.kind] += 1
-        if self._counts[problem.kind] <= PROBLEMS_KEPT:
+        self._counts[problem.kind] += problem.count
+        self._entries[problem.kind] += 1
+        if self._entries[problem.kind] <= PROBLEMS_KEPT:
             self._kept.append(entry)
 
     def finish(self, **summary: Any) -> None:
@@ -106,9 +116,12 @@ class Writer:
 
 @contextmanager
 def writing(folder: Path) -> Iterator[Writer]:
-    _make_room(folder.parent)
-    with storage.new_folder(folder, replace=True) as scratch, ExitStack() as files:
-        yield Writer(scratch, files)
+    """The cache appears whole, or not at all."""
+    _make_room()
+    with storage.new_folder(folder, replace=True) as scratch:
+        with ExitStack() as files:
+            yield Writer(scratch, files)
+        write_checksums(scratch)
 
 
 class Cache:
@@ -122,35 +135,54 @@ class Cache:
         self._bounds = np.frombuffer(_map(folder / "bounds.bin"), np.int64)
         self._tokens = np.frombuffer(_map(folder / "tokens.bin"), np.int32)
         self._texts, self._images = _map(folder / "rows.jsonl"), _map(folder / CACHED_IMAGES)
-        folder.touch()
+        self._image_versions = storage.read_json_object(folder / CACHED_IMAGE_VERSIONS)
 
-    @staticmethod
-    def exists(folder: Path) -> bool:
-        """Whether a cache is there and whole, and its images are as they were."""
-        names = ["summary.json", "rows.bin", "examples.bin", "bounds.bin", "tokens.bin", "rows.jsonl"]
-        if not all((folder / name).is_file() for name in [*names, CACHED_IMAGES, CACHED_IMAGE_VERSIONS]):
+    @classmethod
+    def checked(cls, folder: Path) -> Self:
+        """Raises `Damaged` unless its checksums hold. One of the first release has none: only its sizes tell."""
+        try:
+            cache = cls(folder)
+            ends = cache.examples["first"] + cache.examples["sequences"]
+            sizes_agree = len(cache._tokens) == cache._bounds[-1] and ends.max(initial=0) == len(cache._bounds) - 1
+            damaged = changed_files(folder) or ([] if sizes_agree else ["the sizes of its files disagree"])
+        except (InputError, OSError, ValueError, IndexError):
+            damaged = changed_files(folder) or ["a file can't be read"]
+        if damaged:
+            raise Damaged(folder, f"is damaged ({', '.join(damaged)})", "Delete it.")
+        return cache
+
+    @classmethod
+    def exists(cls, folder: Path) -> bool:
+        """Whether a cache is there and sound, and its images are as they were. If so, it counts as used just now."""
+        if not folder.is_dir():
             return False
-        images = storage.read_json_object(folder / CACHED_IMAGE_VERSIONS)
-        if any(_version(path) != version for path, version in images.items()):
+        try:
+            cache = cls.checked(folder)
+        except Damaged as error:
+            log.warning("The cache of this data %s, so the data is prepared again.", error.what)
             return False
-        if MISSING in storage.read_versioned(folder / "summary.json", VERSION)["problem_counts"]:
-            return False  # they may be there by now
-        bounds = np.frombuffer(_map(folder / "bounds.bin"), np.int64)
-        return len(bounds) > 0 and (folder / "tokens.bin").stat().st_size == 4 * bounds[-1]
+        if any(_version(path) != version for path, version in cache._image_versions.items()):
+            return False
+        folder.touch()
+        return MISSING not in cache.summary["problem_counts"]  # those images may be there by now
+
+    def has_its_images(self) -> bool:
+        """Whether their files are still there. Their content is checked when they are read."""
+        return all(_version(path) for path, version in self._image_versions.items() if version)
 
     @property
     def problems(self) -> list[Problem]:
         """The first of each kind."""
-        return [Problem(**{key: one[key] for key in one if key != "row"}) for one in self.summary["problems"]]
+        return [Problem(**{key: entry[key] for key in entry if key != "row"}) for entry in self.summary["problems"]]
 
     def example(self, index: int) -> Example:
         row, first, count = (int(self.examples[name][index]) for name in ("row", "first", "sequences"))
-        stored = (self._tokens[self._bounds[one] : self._bounds[one + 1]] for one in range(first, first + count))
+        stored = (self._tokens[self._bounds[at] : self._bounds[at + 1]] for at in range(first, first + count))
         offset = int(self.examples["images"][index])
         images = [[]] * count if offset < 0 else _line_at(self._images, offset)
         sequences = (
-            TokenSequence(np.where(own < 0, ~own, own), own < 0, tuple(ImageInput(**one) for one in shown))
-            for own, shown in zip(stored, images, strict=True)
+            TokenSequence(np.where(ids < 0, ~ids, ids), ids < 0, tuple(ImageInput(**image) for image in shown))
+            for ids, shown in zip(stored, images, strict=True)
         )
         return Example(tuple(sequences), row)
 
@@ -182,6 +214,21 @@ class Examples(Sequence[Example]):
         return self.cache.examples[name][self.indices]
 
 
+def all_caches() -> Iterator[Cache]:
+    """Those that are sound, the most recently used first."""
+    for folder in _by_last_use():
+        with suppress(InputError):
+            yield Cache.checked(folder)
+
+
+def _root() -> Path:
+    return paths.home() / "cache" / "data"
+
+
+def _by_last_use() -> list[Path]:
+    return sorted(_root().glob("*/"), key=lambda folder: -folder.stat().st_mtime)
+
+
 def _line_at(lines: mmap.mmap | bytes, offset: int) -> Any:
     return json.loads(lines[offset : lines.find(b"\n", offset)])
 
@@ -199,14 +246,14 @@ def _map(path: Path) -> mmap.mmap | bytes:
         return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if path.stat().st_size else b""
 
 
-def _make_room(root: Path) -> None:
+def _make_room() -> None:
     """Remove the least recently used caches past the limit, and what a killed preparation left behind."""
     total = 0
     with suppress(FileNotFoundError):  # another process is tidying too
-        for folder in sorted(root.glob("*/"), key=lambda folder: -folder.stat().st_mtime):
+        for folder in _by_last_use():
             files = [file.stat() for file in folder.iterdir()]
             if folder.name.startswith(storage.PARTIAL):
-                stale = time.time() - max(one.st_mtime for one in [folder.stat(), *files]) > 3600
+                stale = time.time() - max(status.st_mtime for status in [folder.stat(), *files]) > 3600
             else:
                 total += sum(file.st_size for file in files)
                 stale = total > MOST_BYTES

@@ -2,12 +2,19 @@
 
 import functools
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
 from workbench import legacy
+from workbench.errors import InputError
+
+
+class BadSequence(InputError, ValueError):
+    """Tokens or marks from a script that can't be trained on."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +49,10 @@ class TokenSequence:
     images: tuple[ImageInput, ...] = ()
 
     def __post_init__(self) -> None:
-        tokens, trained = np.asarray(self.tokens, np.int32), np.array(self.trained, bool)
+        tokens, trained = _token_ids(self.tokens), _marks(self.trained)
         if tokens.ndim != 1 or tokens.shape != trained.shape:
-            raise ValueError(f"{tokens.shape} tokens need as many marks, not {trained.shape}")
+            what = f"{tokens.shape} tokens need as many marks, not {trained.shape}"
+            raise BadSequence("trained", what, "Give two flat lists of the same length.")
         trained[:1] = False
         object.__setattr__(self, "tokens", tokens)
         object.__setattr__(self, "trained", trained)
@@ -124,3 +132,36 @@ class Example:
     @property
     def trained_tokens(self) -> int:
         return sum(int(sequence.trained.sum()) for sequence in self.sequences)
+
+
+def check_vocabulary(examples: Iterable[Example], size: int) -> None:
+    """Refuse a token that the model doesn't have. MLX would read past its embedding without a word."""
+    for number, example in enumerate(examples):
+        highest = max((int(sequence.tokens.max(initial=0)) for sequence in example.sequences), default=0)
+        if highest >= size:
+            what = f"example {number} has the token id {highest}, and the model's ids end at {size - 1}"
+            raise InputError("examples", what, "Tokenize them with this model's tokenizer.")
+
+
+def _token_ids(given: Any) -> np.ndarray:
+    ids = _numbers(given, "tokens")
+    wrong = ids < 0 if ids.dtype == np.int32 else (ids < 0) | (ids >= 2**31) | (ids % 1 != 0)
+    if wrong.any():
+        fix = "Give the tokenizer's ids. To leave a token untrained, mark it with 0 in `trained`."
+        raise BadSequence("tokens", f"{ids[wrong][0]} is not a token id", fix)
+    return ids.astype(np.int32, copy=False)
+
+
+def _marks(given: Any) -> np.ndarray:
+    marks = _numbers(given, "trained")
+    if marks.dtype != bool and (wrong := (marks != 0) & (marks != 1)).any():
+        fix = "From transformers' labels, make them with `[label != -100 for label in labels]`."
+        raise BadSequence("trained", f"its marks are 0 or 1, not {marks[wrong][0]}", fix)
+    return marks.astype(bool)
+
+
+def _numbers(given: Any, name: str) -> np.ndarray:
+    with suppress(TypeError, ValueError):
+        if (values := np.asarray(given)).dtype.kind in "biuf":
+            return values
+    raise BadSequence(name, "is not a list of numbers", "Give one number for each token.")

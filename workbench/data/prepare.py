@@ -92,7 +92,7 @@ def assemble(
 
     notices = _template_notices(cache, renderer)
     source = cache.rows["source"][cache.examples["row"]]
-    family = _families(cache)
+    family = example_families(cache)
     held = source >= len(config.data)
     if len(parts) > len(config.data):
         if shared := np.isin(family[held], family[~held]).sum():
@@ -130,7 +130,7 @@ def parts_of(config: DataConfig, part: str = "train") -> list[pipeline.Part]:
     return parts
 
 
-def _families(cache: Cache) -> np.ndarray:
+def example_families(cache: Cache) -> np.ndarray:
     """For each example, a label that it shares with all that must stay on its side of the split."""
     rows, row_of = cache.rows, cache.examples["row"]
     of_row = split.families(rows["group"], rows["original"])

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from workbench.config.data import DataConfig
 from workbench.config.evaluation import EvalConfig
@@ -13,7 +13,7 @@ from workbench.config.settings import describe
 from workbench.config.source import SourceConfig
 from workbench.data import sources
 from workbench.data.cache import Cache, Examples
-from workbench.data.prepare import Prepared, prepare
+from workbench.data.prepare import prepare
 from workbench.data.render import Renderer
 from workbench.errors import InputError
 from workbench.evaluation import stored
@@ -27,10 +27,9 @@ from workbench.inference.model import Model, base_model, load_renderer
 from workbench.inference.source import Source, find_source
 from workbench.progress import OnProgress, Progress, ignore
 from workbench.public_names import public_name
-from workbench.runs.create import resolve_start
+from workbench.runs.execution.loading import training_data
 from workbench.runs.queue.device_lock import device_is_held, holding_device
 from workbench.runs.store.folder import Run
-from workbench.training.data import load_data
 
 _AS_TRAINED = ("max_length", "rope_scaling", "rope_factor", "image_size", "replies", "reasoning", "redact")
 _FEW_ROWS = 30
@@ -113,7 +112,7 @@ def _data_config(tuned: Source, config: EvalConfig) -> DataConfig:
 
 def _held_out(tuned: Source, data: DataConfig, renderer: Renderer, on_progress: OnProgress) -> tuple[Examples, str]:
     if not data.data:
-        if not tuned.run or not (validation := _training_data(tuned.run, on_progress).validation):
+        if not tuned.run or not (validation := training_data(tuned.run, on_progress).validation):
             raise InputError(tuned.name, "has no validation data", "Give held-out data with --data.")
         return validation, "its validation data"
     source = data.data[0]
@@ -131,10 +130,6 @@ def _left_out(cache: Cache) -> Iterator[str]:
         yield f"Left out: {counted(unused, 'row')} with no reply to measure within the length limit."
 
 
-def _training_data(run: Run, on_progress: OnProgress) -> Prepared:
-    return cast(Prepared, load_data(resolve_start(run.config), on_progress))
-
-
 def _seen(
     cases: Sequence[Case],
     examples: Examples,
@@ -146,12 +141,13 @@ def _seen(
     seen: set[int] = set()
     for run in {model.run.path: model.run for model in models if model and model.run}.values():
         try:
-            data = _training_data(run, on_progress)
+            data = training_data(run, on_progress)
         except InputError:
             warnings.append(f"The training data of {run.name} can't be read, so these rows may have been in it.")
             continue
         # A long text is one row, of which training held some pieces out.
-        own_split = data.cache.folder == examples.cache.folder and not set(examples.indices) & set(data.train.indices)
+        same_rows = data.cache.summary["digest"] == examples.cache.summary["digest"]
+        own_split = same_rows and not set(examples.indices) & set(data.train.indices)
         rows = seen_rows([case for case in cases if not (own_split and case.text)], data.train, on_progress)
         if rows:
             count = f"{len(rows)} of the {len({case.number for case in cases})} rows"

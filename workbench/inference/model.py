@@ -17,6 +17,7 @@ from workbench.errors import InputError, OutOfMemory
 from workbench.inference.conversation import Reply
 from workbench.inference.source import Source
 from workbench.models import context_length, model_config, model_folder
+from workbench.models.base_weights import base_of
 from workbench.models.rope import scaled_config
 from workbench.progress import OnProgress, Progress, ignore
 from workbench.public_names import public_name
@@ -35,7 +36,7 @@ class Model:
 
     def __init__(self, source: Source, settings: LoadSettings, on_progress: OnProgress = ignore) -> None:
         self.name = source.name
-        base = base_model(source, settings)
+        base = base_model(source, settings, on_progress)
         self.base_name = base and public_name(base)  # None for a model that was tuned from nothing known
         weights = base if base and is_adapter(Path(source.location)) else source.location
         self.renderer = load_renderer(source, settings)
@@ -77,7 +78,7 @@ class Model:
             raise OutOfMemory(f"Out of memory with a conversation of {len(prompt)} tokens. Shorten it.") from None
 
 
-def base_model(source: Source, settings: LoadSettings) -> str | None:
+def base_model(source: Source, settings: LoadSettings, on_progress: OnProgress = ignore) -> str | None:
     """The model that the source was tuned from, where that is known."""
     folder = Path(source.location)
     trained = read_settings(folder)
@@ -85,8 +86,10 @@ def base_model(source: Source, settings: LoadSettings) -> str | None:
         if settings.base_model:
             raise InputError("--base-model", f"{source.name} is not an adapter", "Drop it.")
         return None
-    if base := settings.base_model or (trained or read_adapter(folder)).model:
-        return base
+    if settings.base_model:
+        return settings.base_model
+    if base := (trained or read_adapter(folder)).model:
+        return base_of(folder, base, on_progress) if is_adapter(folder) else base
     raise InputError(folder, "names no base model", "Give it with --base-model.")
 
 

@@ -43,6 +43,11 @@ def model_folder(
     return folder
 
 
+def downloaded_folder(model: str) -> Path | None:
+    """The folder that a Hub id stands for now, if it has been downloaded."""
+    return _cached(model, weights=True)
+
+
 def hub_adapter(name: str) -> Path | None:
     """The folder of an adapter on the Hub, downloaded if need be. None for anything else."""
     if not _HUB_ID.fullmatch(name) or os.path.lexists(name) or _cached(name, weights=False):

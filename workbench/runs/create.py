@@ -1,24 +1,28 @@
-"""What a run starts from: another run's result, or its own last checkpoint under changed settings."""
+"""The settings of a new run, and those that a resumed run may change."""
 
 import logging
 import os
-import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from workbench import legacy
 from workbench.config.files import read_config
 from workbench.config.settings import describe, flag
 from workbench.config.train import TrainConfig
-from workbench.engines.adapter import is_adapter, read_adapter, read_settings
-from workbench.errors import InputError
+from workbench.data.prepare import Prepared
+from workbench.errors import DiskError, InputError
 from workbench.machine import choose_engine
-from workbench.macos import without_finder_files
+from workbench.models import model_folder
+from workbench.models.base_weights import BaseWeights, fingerprint
+from workbench.runs import queue
+from workbench.runs.execution.loading import last_sound_checkpoint
 from workbench.runs.execution.ranks import follower_copy, is_follower
+from workbench.runs.starting_weights import set_base_model, starting_config
+from workbench.runs.store import prepared_data
 from workbench.runs.store.folder import Run, runs_folder
-from workbench.storage import new_folder
+from workbench.training.data import load_data
 from workbench.training.schedule import reopened
 
 log = logging.getLogger(__name__)
@@ -44,53 +48,19 @@ def settings_in(file: str | None) -> TrainConfig:
     return config
 
 
-def resolve_start(config: TrainConfig) -> TrainConfig:
-    """With `start_from` as a folder of weights. The model and its RoPE scaling default to those that they fit."""
-    if not config.start_from:
-        return config
-    folder = Path(config.start_from).expanduser()
-    if not (is_adapter(folder) or without_finder_files(folder.glob("*.safetensors"))):
-        folder = Run.find(config.start_from).result()
-    if not is_adapter(folder) and config.method != "full":  # a whole model becomes the new adapter's base
-        return config.replace(model=str(folder.absolute()), start_from=None)
-    earlier = read_settings(folder) or (read_adapter(folder).settings if is_adapter(folder) else None)
-    inherited: dict[str, Any] = {"model": config.model or (earlier.model if earlier else str(folder))}
-    if earlier and is_adapter(folder) and not config.rope_scaling:
-        inherited |= {"rope_scaling": earlier.rope_scaling, "rope_factor": earlier.rope_factor}
-    return config.replace(start_from=str(folder.absolute()), **inherited)
-
-
-def with_start_copy(run: Run, write: bool = True) -> TrainConfig:
-    """The run's settings, starting from its own copy of the adapter that it was given.
-
-    That adapter is the reference of DPO and GRPO, so it must outlast whatever happens to the run that it came from.
-    """
-    config, own = run.config, run.start_folder
-    if not own.is_dir():
-        config = resolve_start(config)
-        if not (write and config.start_from and is_adapter(Path(config.start_from))):
-            return config
-        run.save_config(config)
-        with new_folder(own) as scratch:
-            for file in without_finder_files(Path(config.start_from).iterdir()):
-                if file.is_file() and file.name != "state.safetensors":
-                    shutil.copyfile(file, scratch / file.name)
-    return config.replace(start_from=str(own))
-
-
 @contextmanager
 def new_run(config: TrainConfig, out: str | Path | None) -> Iterator[Run]:
-    """A run to train within the block. Bad input that shows before its first step leaves nothing behind."""
+    """A run to train within the block. Bad input or a full disk before its first step leaves nothing behind."""
     if is_follower(config):
-        with follower_copy(config) as own:
-            yield own
+        with follower_copy(config) as copy:
+            yield copy
         return
     folder = Path(out or runs_folder()).expanduser().resolve()
     missing = [path for path in (folder, *folder.parents) if not os.path.lexists(path)]
     run = Run.create(config, out)
     try:
         yield run
-    except InputError:
+    except (InputError, DiskError):
         if not run.metrics():
             run.delete(keep_folder=run.path == folder)
             with suppress(OSError):  # something else has been put there meanwhile
@@ -101,26 +71,60 @@ def new_run(config: TrainConfig, out: str | Path | None) -> Iterator[Run]:
 
 @contextmanager
 def changed_for_resume(run: Run, changes: Mapping[str, Any]) -> Iterator[Run]:
-    """Lay new settings over a run's own. If the resumed run is refused, it gets its old ones back."""
+    """Hold a run, with new settings laid over its own. If the resumed run is refused, it gets its old ones back."""
     changes = legacy.current_keys(changes)
-    for name in changes.keys() - set(CHANGEABLE):
-        raise InputError(flag(name), "can't change within a run", "Start a new run from this one with --start-from.")
-    config = run.config.replace(**changes)
-    config = config.replace(**{name: getattr(config.with_absolute_paths(), name) for name in changes})
-    if is_follower(config):
-        with follower_copy(config, run) as own:
-            yield own
+    if fixed := sorted(changes.keys() - set(CHANGEABLE)):
+        raise InputError(
+            flag(fixed[0]), "can't change within a run", "Start a new run from this one with --start-from."
+        )
+    if is_follower(config := _with_changes(run, changes)):
+        with follower_copy(config, run) as copy:
+            yield copy
         return
     with run.lock():
-        before, steps = run.config, run.metrics()[-1:]
+        queue.require_idle(run)
+        before, config, steps = run.config, _with_changes(run, changes), run.metrics()[-1:]
         if config.bits and run.checkpoints() and choose_engine(config.engine) != before.engine:
             what = f"this run was quantized by {before.engine}, and the engines round weights differently"
             raise InputError("--engine", what, f"Resume it on {before.engine}.")
+        if config.model != before.model:
+            _move_base(run, config.model)
+            before = run.config
+        if changes.keys() & {"data", "val_data"}:
+            _move_data(run, config)
         if changes:
             run.save_config(config)
-    try:
-        yield run
-    except InputError:
-        if changes and run.metrics()[-1:] == steps:
-            run.save_config(before)
-        raise
+        try:
+            yield run
+        except InputError:
+            if changes and run.metrics()[-1:] == steps:
+                run.update_config(**{name: getattr(before, name) for name in {*changes, "steps", "epochs"}})
+            raise
+
+
+def _with_changes(run: Run, changes: Mapping[str, Any]) -> TrainConfig:
+    config = run.config.replace(**changes)
+    return config.replace(**{name: getattr(config.with_absolute_paths(), name) for name in changes})
+
+
+def _move_base(run: Run, model: str) -> None:
+    """The same weights may be given again, at their new place. A run of the first release takes the user's word."""
+    folder = model_folder(model, weights=not run.config.from_scratch)
+    trained_on = BaseWeights.read(run.checkpoint("last").path) if run.checkpoints() else None
+    if trained_on and fingerprint(folder) != trained_on.fingerprint:
+        fix = "Give the same weights at their new place, or start a new run."
+        raise InputError("--model", f"{model} does not hold the weights that {run.name} was trained on", fix)
+    set_base_model(run, model)
+
+
+def _move_data(run: Run, config: TrainConfig) -> None:
+    """Data that is given again must be the same, since the run would otherwise pass over it for what it has kept."""
+    if not (run.checkpoints() and (checkpoint := last_sound_checkpoint(run))):
+        return
+    start = starting_config(run)
+    given = load_data(config.replace(model=start.model, start_from=start.start_from))
+    if given.fingerprint == checkpoint.record()["data"]:
+        prepared_data.keep(run, cast(Prepared, given))  # its images may have moved with it
+    elif prepared_data.kept(run, checkpoint):
+        fix = "Leave it out, since the run has kept its own. For other data, start a new run with --start-from."
+        raise InputError("--data", f"has changed from what {run.name} was trained on, or now reads differently", fix)

@@ -82,12 +82,17 @@ def load_data(config: TrainConfig, on_progress: OnProgress = ignore) -> Training
     if not (config.data or config.workload.needs_data):
         return BlankPrompts(config)
     data = prepare(limited, on_progress, _start_renderer(config))
+    check_data(config, data)
+    return data
+
+
+def check_data(config: TrainConfig, data: TrainingData) -> None:
+    """Refuse settings that don't suit the data."""
     if config.curriculum_length and not any(map(is_document, _sequences(data.train))):
         raise InputError("--curriculum-length", "the data has no plain text, and replies can't be cut", "Drop it.")
     if config.patience and not (data.validation and config.val_examples):
         raise InputError("--patience", "nothing is validated", "Add --val-data, or raise --val-fraction.")
     sample_prompts(config, data.renderer)  # refuses a bad one before the model is loaded
-    return data
 
 
 def sample_prompts(config: TrainConfig, renderer: Renderer) -> list[TokenSequence]:

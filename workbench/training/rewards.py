@@ -229,7 +229,7 @@ def _read_schema(path: Path) -> dict[str, Any]:
 def _checked(reward: Reward, replies: Sequence[Reply]) -> np.ndarray:
     """The reward's values, or an `InputError` that names the reward and the row."""
 
-    def error(row: Row, what: str, fix: str = f"{_CONTRACT} Repair it, then resume.") -> InputError:
+    def error(row: Row, what: str, fix: str = f"{_CONTRACT} Repair it.") -> InputError:
         return InputError(row.where, f"the reward {reward.name} {what}", fix)
 
     rows = dict.fromkeys(reply.row.where for reply in replies)

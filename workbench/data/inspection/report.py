@@ -1,6 +1,7 @@
 """What there is to know about a set of data, as plain values for the command line and the page."""
 
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,7 @@ from workbench.data.cache import PROBLEMS_KEPT, VERSION, Cache, Examples
 from workbench.data.packing import Pack, make_pack
 from workbench.data.prepare import Prepared, assemble
 from workbench.data.quality import secrets
+from workbench.errors import InputError
 from workbench.progress import OnProgress, Progress, ignore
 
 Report = dict[str, Any]
@@ -129,7 +131,7 @@ def _duplicates(cache: Cache) -> Report:
 def _secrets(cache: Cache, on_progress: OnProgress) -> Report:
     """Kinds and places, never the secrets themselves. Of a large set, evenly spaced rows are searched."""
     kept = cache.folder / "secrets.json"
-    if kept.is_file():
+    with suppress(InputError):  # not there yet, or damaged
         return storage.read_versioned(kept, VERSION)
     scanned = range(0, len(cache.rows), int(cache.rows["offset"].max(initial=0)) // _MOST_SCANNED + 1)
     counts: Counter[str] = Counter()

@@ -84,8 +84,10 @@ def parts(source: str, options: SourceConfig) -> list[str]:
 def fingerprint(source: str, options: SourceConfig) -> str:
     """Changes when the rows would. Reads no data."""
     files = [file for split in _list(source, options).splits.values() for file in split]
-    versions = [(file.name, file.size, file.version) for file in files]
-    state = [READING_VERSION, options.data_kind, reading_key(options), RowMaker(options).given_tools, versions]
+    # How a path is spelt changes no row: a file's version holds its real place, and the tools count by their content.
+    versions = [(file.name.removeprefix(source.rstrip("/")), file.size, file.version) for file in files]
+    settings = reading_key(options.replace(tools_file=None))
+    state = [READING_VERSION, options.data_kind, settings, RowMaker(options).given_tools, versions]
     return hashlib.sha256(json.dumps(state).encode()).hexdigest()[:32]
 
 

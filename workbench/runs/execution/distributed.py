@@ -37,7 +37,7 @@ _DONE, _BROKEN = "done", "broken"
 
 
 def train_on_ranks(run: Run) -> None:
-    """Like `train_in_process`, in `config.workers` new processes."""
+    """Like `train_in_process`, in `config.workers` new processes. The caller holds the run's lock."""
     workers = run.config.workers
     with tempfile.TemporaryDirectory() as scratch, _interrupts() as interrupts:
         notes = Path(scratch)
@@ -175,7 +175,7 @@ def _run_rank(run: Run, notes: Path) -> int:
 
         outcome: object = _DONE
         try:
-            train_in_process(run)
+            train_in_process(run, take_lock=False)
         except (InputError, Failure) as error:
             outcome = error
         except KeyboardInterrupt:  # the launcher's signal, after another rank's end

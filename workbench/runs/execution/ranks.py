@@ -36,8 +36,9 @@ def follower_copy(config: TrainConfig, run: Run | None = None) -> Iterator[Run]:
     with tempfile.TemporaryDirectory() as scratch:
         copy = Run(Path(scratch), run.name if run else None)
         copy.save_config(config.with_absolute_paths())
-        for folder in (run.checkpoint_folder, run.start_folder) if run else ():
-            (copy.path / folder.name).symlink_to(folder)
+        for folder in (run.checkpoint_folder, run.start_folder, run.prepared_folder) if run else ():
+            if folder.is_dir():
+                (copy.path / folder.name).symlink_to(folder)
         yield copy
 
 

@@ -9,9 +9,11 @@ import numpy as np
 
 from workbench.engines.protocol import Sampling
 from workbench.runs.execution.console import Console
+from workbench.runs.execution.loading import LoadedRun
+from workbench.runs.execution.stopping import ON_REQUEST
 from workbench.runs.store.checkpoints import prune_checkpoints, write_checkpoint
 from workbench.runs.store.folder import Run
-from workbench.training.data import TrainingData, sample_prompts
+from workbench.training.data import sample_prompts
 from workbench.training.generation import generate, without_stop
 from workbench.training.loop import Diverged, Metrics, Trainer
 
@@ -22,11 +24,14 @@ _SAVE_SECONDS = 600
 
 
 class Recorder:
-    def __init__(self, run: Run, trainer: Trainer, data: TrainingData, console: Console) -> None:
+    def __init__(self, run: Run, loaded: LoadedRun, console: Console) -> None:
         """Steps that were recorded after the trainer's checkpoint are dropped: they are about to be taken again."""
-        self._run, self._trainer, self._data, self._console = run, trainer, data, console
+        trainer, data = loaded.trainer, loaded.data
+        self._run, self._loaded, self._trainer, self._data, self._console = run, loaded, trainer, data, console
         run.metrics_journal.rewind(trainer.step)
         run.samples_journal.rewind(trainer.step)
+        if lost := trainer.step - len(run.metrics()):
+            log.warning("metrics.jsonl has lost %d of its lines. Training does not depend on them.", lost)
         self._latest = {name: value for record in run.metrics() for name, value in record.items()}
         self._prompts = sample_prompts(trainer.config, data.renderer)
         self._recorded = self._saved = trainer.step
@@ -47,7 +52,7 @@ class Recorder:
         if self._save_is_due():
             self.save()
         if self._run.stop_requested():
-            trainer.stop("Stopped on request.")
+            trainer.stop(ON_REQUEST)
 
     def save(self) -> None:
         """Write a checkpoint of the present step, unless there is one, or the step was cut short."""
@@ -58,12 +63,13 @@ class Recorder:
         if not all(np.isfinite(array).all() for array in state.values()):
             raise Diverged(f"A weight is not finite after step {trainer.step}")
         run.metrics_journal.flush()
-        record |= {"data": self._data.fingerprint, "objective": type(trainer.objective).__name__}
+        record |= self._loaded.record
         write_checkpoint(run.checkpoint_folder, trainer.step, record, state, self._save_result)
         prune_checkpoints(run.checkpoint_folder, trainer.config.keep_last, trainer.best_step)
         self._saved, self._save_time = trainer.step, time.monotonic()
 
     def finish(self) -> None:
+        """Save, and write the result."""
         self.save()
         if self._saved:
             best = self._trainer.config.patience and self._trainer.best_step
@@ -73,6 +79,8 @@ class Recorder:
     def _save_result(self, folder: Path) -> None:
         self._trainer.engine.save(folder)
         self._data.renderer.save(folder)
+        if self._loaded.base:
+            self._loaded.base.save(folder)
 
     def _save_is_due(self) -> bool:
         trainer = self._trainer

@@ -11,9 +11,9 @@ from workbench import units
 from workbench.config.train import TrainConfig
 from workbench.errors import OutOfMemory
 from workbench.progress import OnProgress, Progress, ignore
-from workbench.runs.create import resolve_start
 from workbench.runs.preflight.fit_check import Advice, Remedy, advise, remedies_within
 from workbench.runs.queue.device_lock import device_is_held, holding_device
+from workbench.runs.starting_weights import resolve_start
 from workbench.training.batch import Batch
 from workbench.training.schedule import batches_per_epoch
 

@@ -4,6 +4,7 @@ import bisect
 import dataclasses
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -79,13 +80,13 @@ def check_disk(config: TrainConfig, folder: Path) -> None:
 
 
 def folder_size(folder: Path) -> int:
-    total = 0
+    """Bytes. A file with several hard links counts once."""
+    sizes = {}
     for path in folder.rglob("*"):
-        try:
-            total += path.lstat().st_size
-        except FileNotFoundError:  # a checkpoint that was pruned just now
-            continue
-    return total
+        with suppress(FileNotFoundError):  # a checkpoint that was pruned just now
+            status = path.lstat()
+            sizes[status.st_ino] = status.st_size
+    return sum(sizes.values())
 
 
 def _estimate(config: TrainConfig, longest: int, step_tokens: int | None = None) -> Estimate:

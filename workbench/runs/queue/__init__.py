@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from workbench.config.train import TrainConfig
-from workbench.errors import Damaged, InputError
+from workbench.errors import Damaged, DiskError, InputError
 from workbench.macos import without_finder_files
 from workbench.paths import home
 from workbench.runs.queue.device_lock import device_is_held, is_held
@@ -60,16 +60,18 @@ def submit(run: Run, after: Run | None = None) -> None:
 
     It starts from the result of `after`. Whenever a run starts from one that is still under way, it waits for it.
     """
-    require_idle(run)
-    if after:
-        if after.status().state not in (*ACTIVE, "finished"):
-            raise InputError(after.name, "is neither finished nor under way", "Resume it first.")
-        run.update_config(start_from=after.path)
-    earlier = _unfinished_origin(run)
-    run.clear_stop()
-    message = f"Waiting for {earlier.name}" if earlier else "Waiting for its turn"
-    run.update_status(state="queued", phase=None, message=message, cause=None, fraction=None, seconds_left=None)
-    add(run.path, earlier.path if earlier else None)
+    with run.lock():
+        require_idle(run)
+        if after:
+            if after.status().state not in (*ACTIVE, "finished"):
+                raise InputError(after.name, "is neither finished nor under way", "Resume it first.")
+            run.update_config(start_from=after.path)
+        earlier = _unfinished_origin(run)
+        run.clear_stop()
+        message = f"Waiting for {earlier.name}" if earlier else "Waiting for its turn"
+        run.update_status(state="queued", phase=None, message=message, cause=None, fraction=None, seconds_left=None)
+        add(run.path, earlier.path if earlier else None)
+    wake()
 
 
 def submit_new(config: TrainConfig, after: Run | None = None, name: str | None = None, out: str | None = None) -> Run:
@@ -77,7 +79,7 @@ def submit_new(config: TrainConfig, after: Run | None = None, name: str | None =
     run = Run.create(config, out, name)
     try:
         submit(run, after)
-    except InputError:
+    except (InputError, DiskError):
         run.delete()
         raise
     return run
@@ -96,10 +98,9 @@ def stop(run: Run) -> None:
 
 def require_idle(run: Run) -> None:
     """Refuse a run that trains or waits to."""
-    if run.is_locked():
-        raise InputError(run.name, "is in use by another process", "Wait for it, or use `workbench stop`.")
-    if position(run):
-        raise InputError(run.name, "is in the queue", "Wait for it, or take it off with `workbench stop`.")
+    with run.lock():
+        if position(run):
+            raise InputError(run.name, "is in the queue", "Wait for it, or take it off with `workbench stop`.")
 
 
 def position(run: Run) -> int | None:
@@ -113,10 +114,9 @@ def device_wanted() -> bool:
 
 
 def add(job: Path, after: Path | None = None) -> None:
-    """Queue a run's or a sweep's folder, with the rights of this process."""
+    """Queue a run's or a sweep's folder, with the rights of this process. `wake` then has it served."""
     content = {"job": str(job), "after": after and str(after), "rights": asdict(Rights.of_this_process())}
     write_versioned(queue_folder() / f"{time.time_ns()}.json", content, FORMAT_VERSION)
-    wake()
 
 
 def cancel(job: Path) -> bool:

@@ -39,13 +39,17 @@ def run_job(ticket: Ticket) -> None:
 
     with holding_device(), suppress(KeyboardInterrupt):
         try:
-            if not ticket.take():
-                return
             if ticket.job.parent == Sweep.root():
-                Sweep(ticket.job).search()
-            else:
-                train_holding_device(Run.find(ticket.job))
-        except (InputError, Failure) as error:  # the run's status has it too
+                if ticket.take():
+                    Sweep(ticket.job).search()
+            elif ticket.path.exists():
+                # The lock comes first, so that the run is never both off the queue and free for another to resume.
+                with (run := Run.find(ticket.job)).lock():
+                    if ticket.take():
+                        train_holding_device(run)
+        except (InputError, Failure) as error:  # a run that began has it in its status too
+            if ticket.take():
+                _end(ticket, "failed", str(error))
             log.error("Error: %s", error)
 
 

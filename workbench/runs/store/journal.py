@@ -3,13 +3,18 @@
 import json
 import os
 import threading
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
+
+from workbench.storage import write_text
 
 Record = dict[str, Any]
 
 
 class Journal:
+    """A line that is blank or damaged hides no other."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._records: list[Record] = []
@@ -29,8 +34,9 @@ class Journal:
             except FileNotFoundError:
                 return []
             if lines := added.split(b"\n")[:-1]:
-                self._records += json.loads(b"[" + b",".join(lines) + b"]")
-                self._end, self._last_line = self._end + added.rindex(b"\n") + 1, lines[-1] + b"\n"
+                self._records += _parse(lines)
+                whole = added[: added.rindex(b"\n") + 1]
+                self._end, self._last_line = self._end + len(whole), whole[-1024:]
             return list(self._records)
 
     def append(self, record: Record) -> None:
@@ -43,13 +49,18 @@ class Journal:
             os.fsync(file.fileno())
 
     def rewind(self, step: int) -> None:
-        """Drop the records after `step`, and a line that a crash cut short."""
-        if not self.path.exists():
-            return
-        end = 0
-        with self.path.open("rb") as file:
-            for line in file:
-                if not line.endswith(b"\n") or json.loads(line)["step"] > step:
-                    break
-                end += len(line)
-        os.truncate(self.path, end)
+        """Drop the records after `step`, and any line that is damaged or that a crash cut short."""
+        if self.path.exists():
+            records = _parse(self.path.read_bytes().split(b"\n"))
+            write_text(self.path, "".join(json.dumps(record) + "\n" for record in records if record["step"] <= step))
+
+
+def _parse(lines: list[bytes]) -> list[Record]:
+    try:
+        values = json.loads(b"[" + b",".join(lines) + b"]")  # several times faster than line by line
+    except ValueError:
+        values = []
+        for line in lines:
+            with suppress(ValueError):
+                values.append(json.loads(line))
+    return [value for value in values if isinstance(value, dict) and "step" in value]

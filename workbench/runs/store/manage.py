@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -76,11 +77,13 @@ def rename(run: Run, name: str) -> Run:
         raise InputError(run.path, "is not in the list of runs", "Rename its folder yourself.")
     if not entry.is_symlink():
         _require_no_adapter_on([run])
+        _require_no_run_inside([run])
     tracking.forget(run)
     with run.lock():
         renamed = Run(entry.rename(entry.with_name(name)))
-    for other in _dependants(run, all_runs()) if renamed.path != run.path else ():
-        other.update_config(start_from=renamed.path / Path(other.config.start_from or "").relative_to(run.path))
+    for other in all_runs() if renamed.path != run.path else ():
+        with suppress(InputError):  # a damaged config
+            _follow_move(other, run.path, renamed.path)
     return renamed
 
 
@@ -90,7 +93,8 @@ def delete(runs: Sequence[Run]) -> None:
     for run in distinct:
         _require_unused(run)
     _require_no_adapter_on(distinct)
-    for run in distinct:
+    _require_no_run_inside(distinct)
+    for run in sorted(distinct, key=lambda run: run.path, reverse=True):  # a run inside another goes first
         tracking.forget(run)
         run.delete()
 
@@ -103,10 +107,32 @@ def _setting_text(value: Any) -> str:
     return ", ".join(map(str, value)) if isinstance(value, tuple) else "none" if value is None else str(value)
 
 
+def _follow_move(run: Run, old: Path, new: Path) -> None:
+    """Correct the settings that name something in a renamed folder: a result to start from, or a script's rows."""
+
+    def moved(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(map(moved, value))
+        is_inside = isinstance(value, str) and Path(value).is_relative_to(old)
+        return str(new / Path(value).relative_to(old)) if is_inside else value
+
+    settings = run.config.to_dict()
+    if changes := {name: moved(value) for name, value in settings.items() if moved(value) != value}:
+        run.update_config(**changes)
+
+
+def _require_no_run_inside(runs: Collection[Run]) -> None:
+    for run in runs:
+        if others := set(run.runs_inside()) - {run.path for run in runs}:
+            raise InputError(
+                run.name, f"its folder holds another run ({min(others)})", "Delete or move that run first."
+            )
+
+
 def _require_unused(run: Run) -> None:
     queue.require_idle(run)
-    for other in _dependants(run, (Run(ticket.job) for ticket in queue.tickets())):
-        raise InputError(run.name, f"{other.name} waits to start from it", "Let that run begin, or stop it.")
+    if waiting := _dependants(run, (Run(ticket.job) for ticket in queue.tickets())):
+        raise InputError(run.name, f"{waiting[0].name} waits to start from it", "Let that run begin, or stop it.")
 
 
 def _require_no_adapter_on(runs: Collection[Run]) -> None:
@@ -114,8 +140,8 @@ def _require_no_adapter_on(runs: Collection[Run]) -> None:
     whole = [run for run in runs if (run.path / "model").exists() or any(run.path.glob("checkpoints/*/config.json"))]
     others = [other for other in all_runs() if other.path not in {run.path for run in runs}] if whole else []
     for run in whole:
-        for other in _dependants(run, others, "model"):
-            raise InputError(run.name, f"its model is the base of {other.name}", "Delete that run first.")
+        if adapters := _dependants(run, others, "model"):
+            raise InputError(run.name, f"its model is the base of {adapters[0].name}", "Delete that run first.")
 
 
 def _dependants(run: Run, others: Iterable[Run], setting: str = "start_from") -> list[Run]:

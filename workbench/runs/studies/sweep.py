@@ -88,6 +88,7 @@ class Sweep(Study[Search]):
     def submit(self) -> None:
         if self.state() == "stopped":
             queue.add(self.path)
+            queue.wake()
 
     def stop(self) -> None:
         if not queue.cancel(self.path):
