@@ -6,7 +6,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 FRAMEWORKS = {"torch", "mlx", "mlx_lm", "mlx_vlm", "peft", "bitsandbytes"}
-ORDER = ["data", "replies", "engines", "training", "runs"]
+ORDER = ["replies", "data", "engines", "training", "runs"]
 USERS = ["inference", "evaluation", "export", "cli"]  # of all those
 
 

@@ -49,7 +49,7 @@ def render(name, messages, **options):
         ("llama3_1", "assistant<|end_header_id|>", "<|eot_id|>", 1),
         ("mistral_large_4", "[/INST]", "</s>", 2),
         ("deepseekv3", "Assistant\uff5c>", "<\uff5cend", 2),
-        ("deepseekv3_v5", "Assistant\uff5c>", "<\uff5cend", 2),
+        ("deepseekv3_v5", "</think>", "<\uff5cend", 2),
     ],
 )
 def test_calls_are_read_back_as_real_templates_write_them(name, start, end, count):
@@ -63,7 +63,7 @@ def test_calls_are_read_back_as_real_templates_write_them(name, start, end, coun
     ("text", "reasoning", "content"),
     [
         ("<think>\nHm.\n</think>\n\nYes.", "Hm.", "Yes."),
-        ("Hm.\n</think>\nYes.", "Hm.", "Yes."),
+        ("End with\n</think>\nand go.", None, "End with\n</think>\nand go."),
         ("<think>Cut off", "Cut off", ""),
         ("<think>\n\n</think>\n\nYes.", None, "Yes."),
         ("[THINK]Hm.[/THINK]Yes.", "Hm.", "Yes."),

@@ -28,7 +28,7 @@ def test_text_only_grows_and_ends_before_a_stop(start, stop, end):
     tokenizer, written = _tokenizer(), start + end
     text, shown = GrowingText(tokenizer.decode, [stop]), [""]
     for token in tokenizer.encode(written).ids:
-        if not text.stopped:
+        if not text.stop:
             text.add(token)
             shown.append(text.so_far())
     assert text.whole() == (written.partition(stop)[0] if stop else written)

@@ -16,6 +16,9 @@ class LoadSettings(Settings):
     dtype: Literal["auto", "float32", "bfloat16"] = setting(
         "auto", "The dtype of the arithmetic. Auto: the fastest safe one."
     )
+    thinking: Literal["auto", "on", "off"] = setting(
+        "auto", "Whether the model reasons before it answers. Auto: as in training, or as its template has it."
+    )
     base_model: str | None = setting(None, "The model to put an adapter on, in place of the one that it names.")
 
 
@@ -28,6 +31,12 @@ class ReplySettings(Settings):
     temperature: float = setting(0.0, "0 takes the likeliest token; more gives more variety.", least=0, most=100)
     top_p: float = setting(1.0, "Sample among the likeliest tokens that make up this share.", above=0, most=1)
     top_k: int = setting(0, "Sample among this many of the likeliest tokens; 0 is all.", least=0, most=2**31)
+    min_p: float = setting(0.0, "Leave out tokens less likely than this share of the likeliest.", least=0, most=1)
+    repetition_penalty: float = setting(
+        1.0, "Above 1, tokens of the prompt and the reply so far become less likely.", above=0, most=10
+    )
+    presence_penalty: float = setting(0.0, "Lowers the logit of each token that the reply has.", least=-2, most=2)
+    frequency_penalty: float = setting(0.0, "The same, for each time that the reply has it.", least=-2, most=2)
     max_tokens: int = setting(1024, "Longest reply in tokens.", least=1)
     stop: tuple[str, ...] = setting((), "Text before which a reply ends.", free_text=True)
     seed: int | None = setting(None, "Makes sampling repeatable. Default: new each time.", least=0, most=2**31)

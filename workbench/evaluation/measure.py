@@ -15,11 +15,11 @@ from workbench.engines.protocol import Sampling
 from workbench.errors import Failure, OutOfMemory
 from workbench.evaluation.cases import Case
 from workbench.evaluation.result import Outcome
-from workbench.inference.model import Model, reply_opening
+from workbench.inference.model import Model
 from workbench.paths import ASSETS
 from workbench.progress import OnProgress, Progress
 from workbench.replies import answers
-from workbench.training.generation import generate, without_stop
+from workbench.training.generation import generate
 
 _BATCH_TOKENS = 32_768  # bounds the key-value cache of a batch
 _TEXT_TOKENS = 48  # enough to complete the ending of a text
@@ -111,8 +111,7 @@ class Measurer:
             except OutOfMemory:
                 raise OutOfMemory("Out of memory with a single reply. Lower --max-length or --max-tokens.") from None
             for index, tokens in zip(batch, replies, strict=True):
-                text = renderer.decode(without_stop(tokens, sampling.stop_tokens))
-                yield index, reply_opening(renderer, prompts[index]) + text, tokens[-1] not in sampling.stop_tokens
+                yield index, renderer.decode_reply(prompts[index], tokens), tokens[-1] not in sampling.stop_tokens
             done += len(batch)
 
 

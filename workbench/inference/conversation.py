@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from workbench.data.images import embedded
 from workbench.data.records import BadRow
@@ -15,6 +15,14 @@ from workbench.replies.parsing import Message, Tools, parse_reply, strict_json
 _TOOL_EXAMPLE = '[{"name": "get_weather", "description": "…", "parameters": {"type": "object", "properties": {}}}]'
 
 
+class TokenLogprob(NamedTuple):
+    """Under the model itself, before temperature, penalties and constraints."""
+
+    token: int
+    logprob: float
+    likeliest: list[tuple[int, float]]  # tokens with their log-probabilities, the likeliest first
+
+
 @dataclass(frozen=True)
 class Reply:
     """A reply, or as much of it as has been written."""
@@ -24,6 +32,9 @@ class Reply:
     prompt_tokens: int = 0
     tokens: int = 0
     seconds: float = 0.0  # since its first token
+    cached_tokens: int = 0  # of the prompt, which came from the prompt cache
+    stop_text: str | None = None  # the one that ended it
+    logprob: TokenLogprob | None = None  # of its last token, if that was asked for
 
 
 def read_tools(given: Any, where: object = "Tools") -> Tools:

@@ -26,7 +26,10 @@ def as_message(answer: Any, tools: Tools = None) -> Message:
     if not _is_message(answer):
         return parse_reply(answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False), tools)
     # Data often holds reasoning and calls as tags inside the content.
-    parsed = as_message(answer.get("content") or "", tools)
+    content = answer.get("content") or ""
+    if isinstance(content, str) and "</think>\n" in content and "<think>" not in content:
+        content = "<think>" + content  # written by a model whose prompt opened the reasoning; training reads it so too
+    parsed = as_message(content, tools)
     return parsed | {key: answer[key] for key in ("reasoning_content", "tool_calls") if answer.get(key)}
 
 

@@ -4,27 +4,29 @@ A call that is broken or cut off stays in the content as it was written, so noth
 """
 
 import json
-import math
 import re
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable
 
-Message = dict[str, Any]
-Tools = list[dict[str, Any]] | None
+from workbench.replies.call_formats import CALL_FORMATS, CallFormat, Message, Tools, functions_by_name, read_json_calls
+from workbench.replies.literals import strict_json
 
-_REASONING_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]"}
+__all__ = ["Message", "Tools", "parse_reply", "settled_part", "split_reasoning", "strict_json"]
 
-_FUNCTION = re.compile(r"<function=([^>\s]+)>(.*)</function>", re.DOTALL)
-_PARAMETER = re.compile(r"\s*<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)
-_KEY_AND_VALUE = re.compile(r"\s*<arg_key>([^<]+)</arg_key>\s*<arg_value>(.*?)</arg_value>", re.DOTALL)
-_NAME = re.compile(r"[\w.\-]+")
-_PYTHON_WORDS = {"True": True, "False": False, "None": None}
+REASONING_TAGS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
+
+# gpt-oss, Muse and Inkling write a reply as several frames, each a header and a body.
+_FRAMED_STARTS = ("to=", "<|channel|>", "<|content_")
+_HEADER_END = re.compile(r"<\|message\|>|<\|content_(?:text|thinking|invoke_tool_json)\|>")
+_BODY_ENDS = ("<|end|>", "<|eom|>", "<|call|>", "<|return|>", "<|end_message|>")
+_BODY_END = re.compile("|".join(map(re.escape, _BODY_ENDS)))
+_REASONING_HEADER = re.compile(r"<\|channel\|>analysis|to=self\b|<\|content_thinking\|>")
+_RECIPIENT = re.compile(r"to=functions\.([^\s<]+)")
 
 
 def parse_reply(text: str, tools: Tools = None) -> Message:
     """`tools` give their types to arguments written without any, and tell an untagged call from an answer in JSON."""
-    reasoning, rest = split_reasoning(text)
-    content, calls = _split_calls(rest, tools)
+    reasoning, answer = split_reasoning(text)
+    content, calls = _split_calls(answer, tools)
     message: Message = {"role": "assistant", "content": content.strip()}
     if reasoning.strip():
         message["reasoning_content"] = reasoning.strip()
@@ -33,170 +35,109 @@ def parse_reply(text: str, tools: Tools = None) -> Message:
     return message
 
 
+def tagged_text(content: str, reasoning: str, calls: list[Message]) -> str:
+    """A text that `parse_reply` reads as these parts."""
+    written = [f"<tool_call>{json.dumps(call['function'], ensure_ascii=False)}</tool_call>" for call in calls]
+    return (f"<think>{reasoning}</think>" if reasoning else "") + content + "".join(written)
+
+
+def has_broken_call(message: Message) -> bool:
+    """Whether a parsed reply began a call that could not be read."""
+    return any(opening in message["content"] for opening in CALL_FORMATS)
+
+
 def settled_part(text: str, tools: Tools = None) -> Message:
     """Of a reply that is still being written, the reasoning and content that further text can only add to."""
-    reasoning, rest = split_reasoning(without_begun(text, [*_REASONING_TAGS, *_REASONING_TAGS.values()]))
-    content = min((rest.partition(tag)[0] for tag in _CALL_FORMATS), key=len)
-    content = without_begun(content, _CALL_FORMATS).strip()
-    if tools and content.startswith("{"):
+    start = text.lstrip()
+    if any(mark.startswith(start) for mark in _FRAMED_STARTS) or (
+        start.startswith(_FRAMED_STARTS) and not _HEADER_END.search(start)
+    ):
+        text = ""
+    tags = [*REASONING_TAGS, *REASONING_TAGS.values(), *_BODY_ENDS]
+    reasoning, answer = split_reasoning(without_partial_mark(text, tags))
+    content = min((answer.partition(opening)[0] for opening in CALL_FORMATS), key=len)
+    content = without_partial_mark(content, CALL_FORMATS).strip()
+    if tools and content.startswith("{"):  # it may become an untagged call
         content = ""
     return {"role": "assistant", "content": content, "reasoning_content": reasoning.strip()}
 
 
 def split_reasoning(text: str) -> tuple[str, str]:
-    """The reasoning without its tags, and all that follows it."""
-    for opening, closing in _REASONING_TAGS.items():
-        # Some templates put the opening tag into the prompt, so the closing one may stand alone.
-        if text.lstrip().startswith(opening) or (closing in text and opening not in text.partition(closing)[0]):
-            reasoning, _, rest = text.lstrip().removeprefix(opening).partition(closing)
-            return reasoning, rest
+    """The reasoning without its tags, and all that follows it. Reasoning that was cut off leaves no answer.
+
+    Only a reply that starts with an opening tag has any. `Renderer.decode_reply` puts that tag there when the template
+    wrote it into the prompt, so a closing tag by itself is just a mention.
+    """
+    start = text.lstrip()
+    if start.startswith(_FRAMED_STARTS) and _HEADER_END.search(start):
+        return _unframe(start)
+    for opening, closing in REASONING_TAGS.items():
+        if start.startswith(opening):
+            reasoning, _, answer = start.removeprefix(opening).partition(closing)
+            return reasoning, answer
     return "", text
 
 
 def opened_reasoning(prompt: str) -> str:
     """The tag with which a prompt ends, where its template starts the reasoning for the model."""
-    return next((tag for tag in _REASONING_TAGS if prompt.rstrip().endswith(tag)), "")
+    return next((tag for tag in REASONING_TAGS if prompt.rstrip().endswith(tag)), "")
 
 
-def without_begun(text: str, marks: Iterable[str]) -> str:
-    """The text without an end that could be the start of one of the marks."""
-    begun = max((n for mark in marks for n in range(1, len(mark)) if text.endswith(mark[:n])), default=0)
-    return text[: len(text) - begun]
+def without_partial_mark(text: str, marks: Iterable[str]) -> str:
+    """The text without an end that could be the start of one of the marks, which are short."""
+    longest = max((n for mark in marks for n in range(1, len(mark)) if text.endswith(mark[:n])), default=0)
+    return text[: len(text) - longest]
 
 
-def strict_json(text: str) -> Any:
-    """Like `json.loads`, but raises `ValueError` for all that other parsers refuse, such as NaN."""
-
-    def finite(word: str) -> float:
-        if not math.isfinite(number := float(word)):
-            raise ValueError(f"{word} is not a finite number")
-        return number
-
-    try:
-        return json.loads(text, parse_constant=finite, parse_float=finite)
-    except RecursionError:
-        raise ValueError("nested too deeply") from None
+def _unframe(text: str) -> tuple[str, str]:
+    """The reasoning and the answer of a framed reply. In the answer, calls stand in tags that `CALL_FORMATS` knows."""
+    reasoning = answer = ""
+    for frame in _BODY_END.split(text):
+        if not (header_end := _HEADER_END.search(frame)):
+            continue
+        header, body = frame[: header_end.end()], frame[header_end.end() :]
+        if recipient := _RECIPIENT.search(header):
+            answer += f"[TOOL_CALLS]{recipient[1]}[ARGS]{body}"
+        elif "invoke_tool" in header_end[0]:
+            answer += f"<tool_call>{body}</tool_call>"
+        elif _REASONING_HEADER.search(header):
+            reasoning += body
+        else:
+            answer += body
+    return reasoning, answer
 
 
 def _split_calls(text: str, tools: Tools) -> tuple[str, list[Message]]:
-    opening = min((tag for tag in _CALL_FORMATS if tag in text), key=text.index, default=None)
+    opening = min((tag for tag in CALL_FORMATS if tag in text), key=text.index, default=None)
     if opening is None:
         return _untagged_call(text, tools)
-    closing, read = _CALL_FORMATS[opening]
+    call_format = CALL_FORMATS[opening]
     content, _, rest = text.partition(opening)
     calls: list[Message] = []
     while True:
-        body, found = next(_readings(rest, closing or opening, read, tools), ("", []))
+        found, rest = _read_block(rest, opening, call_format, tools)
         calls += found
-        rest = rest[len(body) :].removeprefix(closing) if found else rest
         between, another, rest = rest.partition(opening)
         content += between if found else opening + between
         if not another:
             return content, calls
 
 
-def _readings(
-    text: str, end: str, read: Callable[[str, Tools], list[Message]], tools: Tools
-) -> Iterator[tuple[str, list[Message]]]:
-    """The starts of the text that hold whole calls. An argument may itself contain the tag that ends one."""
-    for stop in [*(match.start() for match in re.finditer(re.escape(end), text)), len(text)]:
+def _read_block(text: str, opening: str, call_format: CallFormat, tools: Tools) -> tuple[list[Message], str]:
+    """The calls at the start of the text, and what follows. An argument may itself contain the tag that ends them."""
+    ends = [match.start() for match in re.finditer(re.escape(call_format.closing or opening), text)]
+    for end in [*ends, len(text)]:
         try:
-            yield text[:stop], read(text[:stop].strip(), tools)
-        except ValueError:
+            return call_format.read(text[:end].strip(), tools), text[end:].removeprefix(call_format.closing)
+        except (ValueError, RecursionError):
             continue
+    return [], text
 
 
 def _untagged_call(text: str, tools: Tools) -> tuple[str, list[Message]]:
     """Llama 3 writes a call as plain JSON."""
     try:
-        calls = _json_calls(text, tools)
+        calls = read_json_calls(text, tools)
     except ValueError:
         return text, []
-    return ("", calls) if calls[0]["function"]["name"] in _definitions(tools) else (text, [])
-
-
-def _call(name: Any, arguments: Any) -> Message:
-    if isinstance(arguments, str):
-        arguments = strict_json(arguments)
-    if not isinstance(name, str) or not name.strip() or not isinstance(arguments, dict):
-        raise ValueError("a call needs a name and arguments")
-    return {"type": "function", "function": {"name": name.strip(), "arguments": arguments}}
-
-
-def _json_calls(body: str, tools: Tools) -> list[Message]:
-    value = strict_json(body)
-    calls = value if isinstance(value, list) else [value]
-    if not calls or not all(isinstance(call, dict) for call in calls):
-        raise ValueError("no call")
-    return [_call(call.get("name"), call.get("arguments", call.get("parameters", {}))) for call in calls]
-
-
-def _tagged_call(body: str, tools: Tools) -> list[Message]:
-    """Inside <tool_call>: JSON (Qwen2.5, Qwen3), <function=…> (Qwen3.5), or a name and <arg_key> pairs (GLM)."""
-    if function := _FUNCTION.fullmatch(body):
-        name, rest, pattern = function[1], function[2].rstrip(), _PARAMETER
-    elif (word := _NAME.match(body)) and ("<arg_key>" in body or body in _definitions(tools)):
-        name, rest, pattern = word[0], body[word.end() :], _KEY_AND_VALUE
-    else:
-        return _json_calls(body, tools)
-    schemas = _member(_member(_definitions(tools).get(name), "parameters"), "properties")
-    arguments = {}
-    while rest:
-        if not (pair := pattern.match(rest)):
-            raise ValueError("a broken argument")
-        arguments[pair[1]] = _typed(pair[2], _member(schemas, pair[1]))
-        rest = rest[pair.end() :]
-    return [_call(name, arguments)]
-
-
-def _mistral_calls(body: str, tools: Tools) -> list[Message]:
-    name, separator, arguments = body.partition("[ARGS]")
-    if body.startswith("[") or not separator:
-        return _json_calls(body, tools)
-    return [_call(name.partition("[CALL_ID]")[0], arguments)]
-
-
-def _deepseek_calls(body: str, tools: Tools) -> list[Message]:
-    calls = []
-    for part in body.split(_deepseek_tag("call begin"))[1:]:
-        name, _, arguments = part.strip().removesuffix(_deepseek_tag("call end")).partition(_deepseek_tag("sep"))
-        if name == "function":
-            name, _, arguments = arguments.strip().removesuffix("```").partition("```json")
-        calls.append(_call(name, arguments))
-    if not calls:
-        raise ValueError("no call")
-    return calls
-
-
-def _deepseek_tag(words: str) -> str:
-    return "<\uff5c" + f"tool {words}".replace(" ", "\u2581") + "\uff5c>"
-
-
-def _typed(text: str, schema: dict[str, Any]) -> Any:
-    """A value that was written without quotes: text where the tool asks for text, else JSON if it reads as that."""
-    kinds = [option.get("type") for option in [schema, *schema.get("anyOf", [])] if isinstance(option, dict)]
-    if any(kind == "string" or (isinstance(kind, list) and "string" in kind) for kind in kinds):
-        return text
-    try:
-        return strict_json(text)
-    except ValueError:
-        return _PYTHON_WORDS.get(text, text)
-
-
-def _definitions(tools: Tools) -> dict[str, dict[str, Any]]:
-    functions = [_member(tool, "function") or tool for tool in tools or ()]
-    return {str(function.get("name")): function for function in functions}
-
-
-def _member(mapping: Any, key: str) -> dict[str, Any]:
-    value = mapping.get(key) if isinstance(mapping, dict) else None
-    return value if isinstance(value, dict) else {}
-
-
-# By opening tag: the closing tag, if there is one, and the reader of what stands between them.
-_CALL_FORMATS: dict[str, tuple[str, Callable[[str, Tools], list[Message]]]] = {
-    "<tool_call>": ("</tool_call>", _tagged_call),
-    "<|python_tag|>": ("", _json_calls),
-    "[TOOL_CALLS]": ("", _mistral_calls),
-    _deepseek_tag("calls begin"): (_deepseek_tag("calls end"), _deepseek_calls),
-}
+    return ("", calls) if calls[0]["function"]["name"] in functions_by_name(tools) else (text, [])

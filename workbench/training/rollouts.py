@@ -28,7 +28,7 @@ from workbench.errors import InputError
 from workbench.models import length_limit
 from workbench.replies.parsing import Message, Tools, parse_reply
 from workbench.training.environments import Environment, EnvironmentConfig
-from workbench.training.generation import generate, sampling_seed, without_stop
+from workbench.training.generation import generate, sampling_seed
 from workbench.training.objectives.base import Workload
 from workbench.training.rewards import Reply, RewardConfig, Rewards, prompt_text
 from workbench.training.user_code import UserCode
@@ -203,7 +203,7 @@ class Rollouts:
         )
         replies = generate(engine, [trajectory.prompt for trajectory in trajectories], sampling)
         for trajectory, tokens in zip(trajectories, replies, strict=True):
-            trajectory.add_reply(tokens, renderer.decode(without_stop(tokens, sampling.stop_tokens)))
+            trajectory.add_reply(tokens, renderer.decode_reply(trajectory.prompt, tokens))
             trajectory.truncated = tokens[-1] not in sampling.stop_tokens
 
     def _play(

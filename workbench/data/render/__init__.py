@@ -4,9 +4,9 @@ import functools
 import hashlib
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -18,10 +18,11 @@ from workbench.data.render.adapt import MessageAdapter
 from workbench.data.render.encoder import Encoder, Marked, broken
 from workbench.data.render.image_tokens import ImageTokens
 from workbench.data.render.jinja import Refusal
-from workbench.data.render.layout import lay_out
+from workbench.data.render.layout import is_trained, lay_out
 from workbench.data.render.probes import ANSWER, CALL, QUESTION, TOOLS, Message, Tools
+from workbench.data.render.reply_format import ReplyFormat
 from workbench.data.render.template import Template, bundled
-from workbench.data.render.vocabulary import Vocabulary, load_vocabulary, read_saved
+from workbench.data.render.vocabulary import Vocabulary, load_vocabulary, read_response_template, read_saved
 from workbench.errors import InputError
 
 __all__ = ["Marked", "Message", "Refusal", "Renderer", "Tools"]
@@ -37,14 +38,22 @@ class Renderer:
         tool_tags: bool = False,
         thinking: bool = False,
         processor: Processor | None = None,
+        *,
+        thinking_mode: str = "auto",
+        variables: dict[str, Any] | None = None,
+        response_template: dict[str, Any] | None = None,
     ) -> None:
+        """`thinking_mode` is that of `--thinking`, and `variables` are further ones for the template."""
         self.tokenizer = vocabulary.tokenizer
-        self.thinking = thinking  # prompts ask for reasoning, where the template gives it only on request
+        # Under "auto": the data has reasoning, so prompts ask for it where the template gives it only on request.
+        self.thinking, self.thinking_mode = thinking, thinking_mode
         self._vocabulary, self._tool_tags = vocabulary, tool_tags
-        self._template = Template(template, vocabulary.named, tool_tags)
+        self._template = Template(template, (variables or {}) | vocabulary.named, tool_tags, thinking_mode)
         self.encoder = Encoder(self.tokenizer, self._template.turn_end, processor.marker if processor else "")
-        self._messages = MessageAdapter(self._template, self.encoder)
+        self._messages = MessageAdapter(self._template, self.encoder, keeps_reasoning=thinking_mode != "off")
         self.images = ImageTokens(processor, self._template, self.encoder)
+        self._replaced_calls = False
+        self.replies = ReplyFormat(self, self._template.turn_end, response_template)
 
     @classmethod
     def load(
@@ -53,6 +62,7 @@ class Renderer:
         template: str | Path | None = None,
         tool_tags: bool = False,
         image_size: int | None = None,
+        thinking: str = "auto",
     ) -> Self:
         """From a model's folder or one written by `save`. `template` is a Jinja file, or "plain"."""
         folder = Path(folder)
@@ -63,18 +73,53 @@ class Renderer:
         source = _read_template(template) if template else vocabulary.template or bundled("plain")
         if source == bundled("plain") and "eos_token" not in vocabulary.named:
             raise InputError(folder, "has no end token, so a reply could never stop", "Give --chat-template FILE.")
-        tool_tags, processor = tool_tags or saved.get("tool_tags", False), Processor.load(folder, image_size)
+        build = functools.partial(
+            cls,
+            vocabulary,
+            source,
+            thinking=saved.get("thinking", False),
+            processor=Processor.load(folder, image_size),
+            thinking_mode=saved.get("thinking_mode", "auto") if thinking == "auto" else thinking,
+            response_template=saved.get("response_template") if saved else read_response_template(folder),
+        )
         try:
-            return cls(vocabulary, source, tool_tags, saved.get("thinking", False), processor)
+            renderer = build(tool_tags=tool_tags or saved.get("tool_tags", False))
+            # A saved renderer writes calls as its model was taught to, whether or not they can be read.
+            if not saved and "tools" not in renderer.fallbacks and not renderer.replies.reads_calls:
+                renderer = build(tool_tags=True)
+                renderer._replaced_calls = True
+            return renderer
         except Refusal as refusal:
             what = f"the chat template can't write a plain conversation: {refusal}"
             raise InputError(template or folder, what, "Give another with --chat-template FILE.") from None
 
+    def variant(self, thinking: str, variables: dict[str, Any]) -> "Renderer":
+        """The same with another `--thinking`, and with further variables for the template."""
+        try:
+            return Renderer(
+                self._vocabulary,
+                self._template.original,
+                self._tool_tags,
+                self.thinking,
+                self.processor,
+                thinking_mode=thinking,
+                variables=self.encoder.as_text(variables),
+                response_template=self.replies.response_template,
+            )
+        except Refusal as refusal:
+            raise InputError("The chat template", f"refuses these variables: {refusal}", "Change them.") from None
+
     def save(self, folder: Path) -> None:
         """Write the tokenizer, template in effect, stop tokens and processor, as transformers and mlx-lm read them."""
         folder.mkdir(parents=True, exist_ok=True)
-        settings = {"template": self._template.original, "tool_tags": self._tool_tags, "thinking": self.thinking}
-        self._vocabulary.save(folder, **settings)
+        self._vocabulary.save(
+            folder,
+            template=self._template.original,
+            tool_tags=self._tool_tags,
+            thinking=self.thinking,
+            thinking_mode=self.thinking_mode,
+            response_template=self.replies.response_template,
+        )
         storage.write_text(folder / "chat_template.jinja", self.template)
         if self.processor:
             self.processor.save(folder)
@@ -90,7 +135,7 @@ class Renderer:
 
     @property
     def fallbacks(self) -> list[str]:
-        """Those of "parts", "header", "system" and "tools" that this template needs."""
+        """Those of "parts", "header", "reasoning", "system" and "tools" that this template needs."""
         return self._template.fallbacks
 
     @property
@@ -104,6 +149,10 @@ class Renderer:
     @property
     def writes_reasoning(self) -> bool:
         return self._template.reasoning_marks is not None
+
+    @property
+    def writes_parallel_calls(self) -> bool:
+        return self._messages.parallel_calls
 
     @property
     def fingerprint(self) -> str:
@@ -126,6 +175,8 @@ class Renderer:
             notices.append("The model has no chat template, so a plain one is used; replies end with its end token.")
         if "system" in self.fallbacks:
             notices.append("The template has no system role, so a system prompt starts the first user message.")
+        if self._replaced_calls:
+            notices.append("The template's tool calls can't be read back, so they are written in <tool_call> tags.")
         if (end := self._end_token(ANSWER, None)) not in self._vocabulary.stop_tokens:
             ending = self._template.turn_end if end is None else self.decode([end])
             notices.append(
@@ -151,11 +202,21 @@ class Renderer:
     def decode(self, tokens: Iterable[int]) -> str:
         return self.tokenizer.decode([int(token) for token in tokens], skip_special_tokens=False)
 
+    def decode_reply(self, prompt: TokenSequence, tokens: Sequence[int]) -> str:
+        """What the model wrote after the prompt, as `parse_reply` and the rewards read it."""
+        return self.replies.decode(prompt, tokens)
+
     def lay_out(self, messages: list[Message], tools: Tools = None) -> tuple[list[Marked], set[str]]:
         """The texts to train on, for `encoder.encode` and `images.fill`, and what was changed for the template."""
-        (adapted, changes), tools = self._messages.adapt(messages), self.encoder.as_text(tools)
-        texts = lay_out(self._template, self.images.for_template(adapted, tools), tools)
+        texts, changes = self._lay_out(messages, tools)
+        for message in filter(is_trained, messages):
+            if message.get("tool_calls"):
+                changes |= self.replies.check_calls(message["tool_calls"], tools)
         return [branch for text in texts for branch in self.encoder.branches(text)], changes
+
+    def encode_reply(self, before: list[Message], reply: Message, tools: Tools) -> TokenSequence:
+        """One reply under its prompt, as it is trained."""
+        return self.encoder.encode(self._lay_out([*before, reply], tools)[0])[-1]
 
     def lay_out_prompt(self, messages: list[Message], tools: Tools = None) -> Marked:
         tools, thinking = self.encoder.as_text(tools), self.thinking and self._template.thinks_on_request
@@ -176,8 +237,12 @@ class Renderer:
         first = self.tokenizer.encode("a").ids[:1]
         return np.array(first if first[0] in self.tokenizer.get_added_tokens_decoder() else [], np.int32)
 
+    def _lay_out(self, messages: list[Message], tools: Tools) -> tuple[list[Marked], set[str]]:
+        (adapted, changes), tools = self._messages.adapt(messages), self.encoder.as_text(tools)
+        return lay_out(self._template, self.images.for_template(adapted, tools), tools), changes
+
     def _end_token(self, reply: Message, tools: Tools) -> int | None:
-        sequence = self.encoder.encode(self.lay_out([QUESTION, reply], tools)[0])[0]
+        sequence = self.encode_reply([QUESTION], reply, tools)
         last = int(sequence.tokens[sequence.trained][-1])
         return last if last in self.tokenizer.get_added_tokens_decoder() else None
 

@@ -17,15 +17,15 @@ _THINK_TAG = re.compile("</?think>")
 class MessageAdapter:
     """Finds by probing which shapes of conversation a template keeps, and rewrites the others."""
 
-    def __init__(self, template: Template, encoder: Encoder) -> None:
-        self._as_text = encoder.as_text
+    def __init__(self, template: Template, encoder: Encoder, keeps_reasoning: bool) -> None:
+        self._as_text, self._keeps_reasoning = encoder.as_text, keeps_reasoning
         call = CALL["tool_calls"][0]
         other = call | {"id": "call00002", "function": {"name": "Qztool", "arguments": {"key": "Qzother"}}}
         asking = CALL | {"tool_calls": [call | {"id": "call_1"}]}
         long_id: list[Message] = [QUESTION, asking, RESULT | {"tool_call_id": "call_1"}]
         inline = ANSWER | {"content": "<think>Qzthought</think>Qzanswer"}
         self._any_ids = template.keeps(long_id, TOOLS)
-        self._parallel_calls = template.keeps([QUESTION, CALL | {"tool_calls": [call, other]}], TOOLS)
+        self.parallel_calls = template.keeps([QUESTION, CALL | {"tool_calls": [call, other]}], TOOLS)
         self._text_beside_calls = template.keeps([QUESTION, CALL | ANSWER], TOOLS)
         self._late_system = template.keeps([QUESTION, ANSWER, SYSTEM, QUESTION])
         self._users_in_a_row = template.keeps([QUESTION | {"content": "Qzfirst"}, QUESTION])
@@ -42,6 +42,8 @@ class MessageAdapter:
             message = {key: value for key, value in given.items() if value is not None}
             message["content"] = _content(message)
             if message["role"] == "assistant":
+                if not self._keeps_reasoning and (message := separate_reasoning(message)).pop("reasoning_content", ""):
+                    changes.add("reasoning is left out, since --thinking is off")
                 message = self._reply(message, index)
                 waiting = list(message.get("tool_calls", []))
                 if waiting and message["content"].strip() and not self._text_beside_calls:
@@ -69,7 +71,7 @@ class MessageAdapter:
             message["content"] = _THINK_TAG.sub(broken, message["content"])
         if reasoning.strip():
             message["reasoning_content"] = message["thinking"] = self._as_text(reasoning)
-        if len(calls) > 1 and not self._parallel_calls:
+        if len(calls) > 1 and not self.parallel_calls:
             raise Refusal("it can't write several tool calls in one reply")
         if calls:
             message["tool_calls"] = [

@@ -9,6 +9,7 @@ from typing import Any
 from workbench.data.render import jinja, probes
 from workbench.data.render.jinja import Refusal
 from workbench.data.render.probes import ANSWER, CALL, QUESTION, RESULT, SYSTEM, THOUGHT, TOOLS, Message, Tools
+from workbench.replies.parsing import REASONING_TAGS, opened_reasoning
 
 _TAG = re.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 
@@ -20,10 +21,15 @@ def bundled(name: str) -> str:
 class Template:
     """`source` is the `original` with its fallbacks in front."""
 
-    def __init__(self, original: str, named_tokens: dict[str, str], tool_tags: bool = False) -> None:
-        self.original = self.source = self._source_without_tools = original
+    def __init__(
+        self, original: str, variables: dict[str, Any], tool_tags: bool = False, thinking: str = "auto"
+    ) -> None:
+        """`variables` are the named tokens, and whatever else the template is to be given."""
+        self.original = original
+        switch = {"auto": "", "on": bundled("thinking"), "off": bundled("no_thinking")}[thinking]
+        self.source = self._source_without_tools = switch + original
         self.fallbacks: list[str] = []
-        self._named = {"bos_token": "", "eos_token": ""} | named_tokens
+        self._named = {"bos_token": "", "eos_token": ""} | variables
 
         if not self.keeps([QUESTION, ANSWER]):
             self._fall_back("parts")
@@ -31,13 +37,16 @@ class Template:
                 jinja.render(original, self._variables([QUESTION, ANSWER], None, False))  # its own words, if it has any
                 raise Refusal("it leaves out the text of a question or of its reply")
         self._complete_prompt()
+        if thinking == "off":
+            self._close_reasoning()
         if not self.keeps([SYSTEM, QUESTION]):
             self._fall_back("system")
         if tool_tags or "parts" in self.fallbacks or not self.keeps([QUESTION, CALL, RESULT], TOOLS):
             self._fall_back("tools")
 
         self.turn_end, self._trailer = self._find_turn_end()
-        self.thinks_on_request = self.write([QUESTION], prompt=True) != self.write([QUESTION], None, True, True)
+        asked = self.write([QUESTION], prompt=True, thinking=True)
+        self.thinks_on_request = thinking == "auto" and asked != self.write([QUESTION], prompt=True)
 
     def write(self, messages: list[Message], tools: Tools = None, prompt: bool = False, thinking: bool = False) -> str:
         """With `prompt`, the text ends where the next reply would start."""
@@ -123,10 +132,19 @@ class Template:
         prompt = self.write([QUESTION], prompt=True)
         lead = self.write([QUESTION, ANSWER]).rpartition(ANSWER["content"])[0]
         if prompt == self.write([QUESTION]) and lead.startswith(prompt) and lead[len(prompt) :].strip():
-            header = json.dumps(lead[len(prompt) :].rstrip(" "), ensure_ascii=False)
-            ending = "{% if add_generation_prompt %}{{ " + header + " }}{% endif %}"
-            self.source = self._source_without_tools = self.source.removesuffix("\n") + ending
-            self.fallbacks.append("header")
+            self._extend_prompt("header", lead[len(prompt) :].rstrip(" "))
+
+    def _close_reasoning(self) -> None:
+        """A template without a switch may open the reasoning in every prompt. Then the prompt closes it too."""
+        prompt = self.write([QUESTION], prompt=True)
+        if opening := opened_reasoning(prompt):
+            closing = REASONING_TAGS[opening]
+            self._extend_prompt("reasoning", f"\n{closing}\n\n" if prompt.endswith("\n") else closing)
+
+    def _extend_prompt(self, fallback: str, text: str) -> None:
+        ending = "{% if add_generation_prompt %}{{ " + json.dumps(text, ensure_ascii=False) + " }}{% endif %}"
+        self.source = self._source_without_tools = self.source.removesuffix("\n") + ending
+        self.fallbacks.append(fallback)
 
     def _fall_back(self, name: str) -> None:
         """Fallbacks are Jinja in front of the template, so they travel with it into every export."""

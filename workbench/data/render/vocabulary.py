@@ -66,6 +66,12 @@ def read_saved(folder: Path) -> dict[str, Any]:
     return storage.read_versioned(folder / SAVED, _VERSION) if (folder / SAVED).is_file() else {}
 
 
+def read_response_template(folder: Path) -> dict[str, Any] | None:
+    """How transformers is to parse the model's replies, if the model says so."""
+    config = folder / "tokenizer_config.json"
+    return storage.read_json_object(config).get("response_template") if config.is_file() else None
+
+
 def _fingerprint(folder: Path) -> str:
     digest = hashlib.sha256(version("transformers").encode())
     for file in without_finder_files({file for pattern in _FILES for file in folder.glob(pattern) if file.is_file()}):
