@@ -31,8 +31,13 @@ def unsloth_sweep(case: Case) -> list[Settings]:
     if case.workload in ("preamble", "random-32768"):
         return [one_by_one | {"checkpointing": kind} for kind in ("unsloth", True)]
     fastest, together = one_by_one | {"checkpointing": False}, {"micro_batch": case.batch_size}
-    offloading = one_by_one | {"checkpointing": "unsloth"}
-    return [fastest, fastest | together, fastest | together | {"padding_free": True}, offloading]
+    if case.workload == "logs":  # two at once don't fit without checkpointing
+        return [
+            fastest,
+            fastest | {"padding_free": True},
+            together | {"padding_free": True, "checkpointing": "unsloth"},
+        ]
+    return [fastest | together, fastest | together | {"padding_free": True}]
 
 
 def _has_equal_lengths(case: Case) -> bool:

@@ -51,13 +51,10 @@ class FlashLayout(NamedTuple):
     most_queries: int
     most_keys: int
     causal: bool  # a query sees no key after the one that it is aligned with
-    reach: int | None  # and at most so many before it
+    reach: int | None  # and, if causal, at most so many before it
 
     def window(self) -> dict[str, int]:
-        if self.reach is None:
-            return {}
-        ahead = 0 if self.causal else max(self.most_queries, self.most_keys)
-        return {"window_size_left": self.reach, "window_size_right": ahead}
+        return {} if self.reach is None else {"window_size_left": self.reach, "window_size_right": 0}
 
 
 def flash_attention(q: Tensor, k: Tensor, v: Tensor, layout: FlashLayout, scale: float) -> tuple[Tensor, Tensor, Any]:

@@ -170,9 +170,11 @@ class TorchEngine(BaseEngine):
 
         @functools.cache
         def of_kind(flash: bool, cudnn: bool, window: int | None, softcap: float | None) -> Tiling:
-            if flash:
-                return cuda_attention.cut(pack, self._device.send, window, cudnn, self._dtype)
-            return tiled_attention.cut(pack, positions, self.plan.block_size, window, softcap)
+            portable = pack, positions, self.plan.block_size, window, softcap
+            if not flash:
+                return Tiling(tiled_attention.cut(*portable), torch.float32)
+            tiles = cuda_attention.cut(pack, self._device.send, window, cudnn)
+            return Tiling(tiles + tiled_attention.cut_ancestors(*portable) if window else tiles, self._dtype)
 
         def tiling(layer: Layer) -> Tiling:
             return of_kind(self._takes_flash(layer), self._takes_cudnn(layer), layer.window, layer.softcap)

@@ -19,7 +19,7 @@ from workbench.data.packing import Pack
 from workbench.data.pieces import Tree
 from workbench.engines.memory import MOST_ANCESTORS_AT_ONCE
 from workbench.engines.torch import compat
-from workbench.engines.torch.fast.attention import Tiling
+from workbench.engines.torch.fast.attention import Tile
 
 FLASH_HEAD_SIZES, CUDNN_HEAD_SIZES = range(8, 257, 8), (64, 128, 256)
 LEAST_TRUNK, LEAST_LEAF = 2048, 4096  # tokens in a segment with and without descendants, for cuDNN to pay
@@ -72,7 +72,7 @@ class FlashTile:
     most_queries: int
     most_keys: int
     causal: bool = True
-    reach: int | None = None  # of a window: how many keys a query sees before the one that it is aligned with
+    reach: int | None = None  # of a window: how many keys a query sees before its own
     ancestral: bool = False
 
     def on_device(self, send: Send) -> "FlashTile":
@@ -104,12 +104,22 @@ class FlashTile:
         return [x if self.key_nodes is None else x.index_select(0, self.key_nodes) for x in tensors]
 
 
-def cut(pack: Pack, send: Send, window: int | None, cudnn: bool, dtype: torch.dtype) -> Tiling:
-    """All of a pack's tiles, on the device."""
+def cut(pack: Pack, send: Send, window: int | None, cudnn: bool) -> list[Tile]:
+    """A pack's tiles, on the device. Under a window, those of a piece's ancestors are left to `tiled_attention`."""
     cudnn = cudnn and window is None
-    ancestral = _window_of_ancestors(pack, window) if window else _all_ancestors(pack, cudnn)
-    tiles = [*ancestral, *inner_tiles(pack, window, range(len(pack.parents) if cudnn else 0))]
-    return Tiling([tile.on_device(send) if isinstance(tile, FlashTile) else tile for tile in tiles], dtype)
+    tiles = inner_tiles(_with_chains_joined(pack), window, range(len(pack.parents) if cudnn else 0))
+    if window is None:
+        tiles += _all_ancestors(pack, cudnn)
+    return [tile.on_device(send) if isinstance(tile, FlashTile) else tile for tile in tiles]
+
+
+def _with_chains_joined(pack: Pack) -> Pack:
+    """In a piece, a segment may have a single child. To attention, the two are one."""
+    children = np.bincount(pack.parents + 1, minlength=len(pack.parents) + 1)
+    starts_anew = (pack.parents < 0) | (children[pack.parents + 1] > 1)
+    numbers = np.append(np.cumsum(starts_anew) - 1, -1)  # the last is that of a root's parent
+    bounds = np.append(pack.bounds[:-1][starts_anew], pack.bounds[-1])
+    return dataclasses.replace(pack, bounds=bounds, parents=numbers[pack.parents[starts_anew]])
 
 
 class _Run(NamedTuple):
@@ -189,17 +199,6 @@ def _all_ancestors(pack: Pack, cudnn: bool) -> Iterator[CudnnTile | FlashTile]:
             tile = _flash_tile([_Run(queries, [range(start, start + size)], causal=False)], None)
             yield dataclasses.replace(tile, ancestral=True)
         start += size
-
-
-def _window_of_ancestors(pack: Pack, window: int) -> Iterator[FlashTile]:
-    """The first tokens of a piece see the last ancestors, each token one fewer."""
-    for start, stop in zip(pack.bounds[:-1].tolist(), pack.bounds[1:].tolist(), strict=True):
-        seen = window - 1 - (int(pack.positions[start]) - pack.depth)  # by the segment's first token
-        if seen > 0 and pack.depth:
-            queries, keys = range(start, min(stop, start + seen)), range(max(0, pack.depth - seen), pack.depth)
-            tile = _flash_tile([_Run(queries, [keys], causal=False)], None)
-            # The last query is aligned with the last key, and sees `seen − len(queries) + 1` keys.
-            yield dataclasses.replace(tile, ancestral=True, reach=seen - len(queries))
 
 
 def _padded(x: Tensor, rows: int) -> Tensor:

@@ -5,7 +5,7 @@ gathered, and no score or mask outlives its tile.
 """
 
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from torch import Tensor
 from workbench.data.packing import Pack
 from workbench.data.pieces import Tree
 from workbench.engines.torch import compat
-from workbench.engines.torch.fast.attention import Tiling
+from workbench.engines.torch.fast.attention import Tile
 
 _HIDDEN = -1e30  # finite, so that a query that sees none of a tile's keys gets weight 0 and not NaN
 _STRIP = 256  # the kernels compute the hidden half of a causal tile too, so the diagonal is cut into strips of keys
@@ -98,31 +98,42 @@ class CpuTile(PortableTile):
         return {"dropout_p": 0.0, "is_causal": self.causal and mask is None, "attn_mask": mask, "scale": scale}
 
 
-def cut(pack: Pack, positions: Tensor, block: int, window: int | None, softcap: float | None) -> Tiling:
+def cut(pack: Pack, positions: Tensor, block: int, window: int | None, softcap: float | None) -> list[Tile]:
     """Tiles of at most `block` queries and keys. Those that lie wholly outside the window are left out."""
-    fused = positions.is_cpu and not softcap and compat.has_cpu_attention()
-    kind = CpuTile if fused else PortableTile
-    tiles = []
+    tree, spans = Tree.of(pack), []
+    for start, stop, end in zip(tree.starts, tree.stops, tree.ends, strict=True):
+        for keys in _slices(start, stop, block):
+            spans += [(slice(strip.start, keys.stop), strip) for strip in _slices(keys.start, keys.stop, _STRIP)]
+            spans += [(later, keys) for later in _slices(keys.stop, end, block)]
+    inner = _tiles(pack, positions, spans, False, window, softcap)
+    return inner + cut_ancestors(pack, positions, block, window, softcap)
 
-    def add(queries: slice, keys: slice, ancestral: bool = False) -> None:
+
+def cut_ancestors(pack: Pack, positions: Tensor, block: int, window: int | None, softcap: float | None) -> list[Tile]:
+    """Those of a piece's ancestors alone."""
+    first = max(0, pack.depth - window) if window else 0
+    spans = list(product(_slices(0, len(pack.tokens), block), _slices(first, pack.depth, block)))
+    return _tiles(pack, positions, spans, True, window, softcap)
+
+
+def _tiles(
+    pack: Pack,
+    positions: Tensor,
+    spans: list[tuple[slice, slice]],
+    ancestral: bool,
+    window: int | None,
+    softcap: float | None,
+) -> list[Tile]:
+    kind = CpuTile if positions.is_cpu and not softcap and compat.has_cpu_attention() else PortableTile
+    tiles: list[Tile] = []
+    for queries, keys in spans:
         first_key = keys.start if ancestral else int(pack.positions[keys.start])
         nearest = pack.positions[queries].min() - (first_key + keys.stop - keys.start - 1)
         farthest = pack.positions[queries].max() - first_key
         if window is None or nearest < window:
             edge = window if window and farthest >= window else None
             tiles.append(kind(queries, keys, ancestral, positions[queries], first_key, edge, softcap))
-
-    tree = Tree.of(pack)
-    for start, stop, end in zip(tree.starts, tree.stops, tree.ends, strict=True):
-        for keys in _slices(start, stop, block):
-            for strip in _slices(keys.start, keys.stop, _STRIP):
-                add(slice(strip.start, keys.stop), strip)
-            for later in _slices(keys.stop, end, block):
-                add(later, keys)
-    for keys in _slices(0, pack.depth, block):
-        for queries in _slices(0, tree.size, block):
-            add(queries, keys, ancestral=True)
-    return Tiling(tiles, torch.float32)
+    return tiles
 
 
 def _slices(start: int, stop: int, most: int) -> list[slice]:
