@@ -135,9 +135,9 @@ def test_swe_agent_does_not_train_its_demonstration(read_file):
     ]
 
 
-def test_atif_skips_copied_replies_and_follows_a_context_boundary(read):
+def test_atif_keeps_copied_replies_untrained_and_follows_a_context_boundary(read):
     assert told(read(logs.ATIF)) == [
-        ["system: rules", "user: task", "assistant: looking [ls]", "tool: files"],
+        ["system: rules", "user: task", "context: copied", "assistant: looking [ls]", "tool: files"],
         ["system: rules", "user: so far", "context: by rule", "user: seen", "assistant: done"],
     ]
     assert len({row.group for row in read(logs.ATIF, logs.ATIF).rows}) == 2

@@ -64,7 +64,7 @@ def malformed(kind: str, what: str) -> Iterator[None]:
     """Lets a format's reader assume its format: a field that is missing or of another type makes a bad row."""
     try:
         yield
-    except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
+    except (LookupError, TypeError, AttributeError, ValueError, OverflowError, RecursionError) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else "a field has an unexpected value"
         raise BadRow(kind, f"{what}: {cause}", "Repair or remove it.") from None
 

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from workbench.data.logs.log import FORMATS, Format, Log
-from workbench.data.records import BadRow, Record, import_all
+from workbench.data.logs.unread import refuse_unread
+from workbench.data.records import BadRow, Record, import_all, malformed
 from workbench.data.rows import Problem
 
 import_all(f"{__name__}.formats")
@@ -16,32 +17,38 @@ class Found:
     where: str
 
 
-def format_of(first_records: Iterable[Record | Problem]) -> type[Format] | None:
-    events = (record.value for record in first_records if isinstance(record, Record) and isinstance(record.value, dict))
+def format_of(first_records: Iterable[Record | Problem], name: str) -> type[Format] | None:
+    """The format of a file that starts so, if it is a log. One that we know but don't read raises `InputError`."""
+    events = [record.value for record in first_records if isinstance(record, Record) and isinstance(record.value, dict)]
+    refuse_unread(events, name)
     return next((form for event in events for form in FORMATS if form.recognizes(event)), None)
 
 
 def read_logs(records: Iterable[Record | Problem], name: str, form: type[Format]) -> Iterator[Found | Problem]:
+    """The logs of one file, and a problem for each record that can't be read."""
     reader = form()
     for record in records:
         problem = record if isinstance(record, Problem) else _add(reader, record)
         if problem:
             yield problem
         if form.one_record:
-            yield from (Found(log, record.where) for log in ([] if problem else reader.logs()))
+            yield from [] if problem else _found(reader, record.where)
             reader = form()
     if not form.one_record:
-        yield from (Found(log, name) for log in reader.logs() or [Log()])
+        yield from _found(reader, name)
 
 
 def _add(reader: Format, record: Record) -> Problem | None:
     try:
-        reader.add(record.value)
+        with malformed("bad log entry", f"this is not what {reader.agent} logs"):
+            reader.add(record.value)
     except BadRow as bad:
         return bad.at(record.where)
-    except (LookupError, TypeError, AttributeError, ValueError) as error:  # any field may be missing or of another type
-        cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else "a field has an unexpected type"
-        return Problem(
-            "bad log entry", record.where, f"this is not what {reader.agent} logs: {cause}", "Repair or remove it."
-        )
     return None
+
+
+def _found(reader: Format, where: str) -> Iterator[Found]:
+    reader.name = where
+    for log in reader.logs() or [Log()]:
+        log.agent = reader.agent
+        yield Found(log, where)

@@ -54,8 +54,8 @@ def _schema(values: list[Any]) -> dict[str, Any]:
         schema["items"] = _schema([item for value in present for item in value])
     elif schema["type"] == "object":
         by_key: dict[str, list[Any]] = {}
-        for key, one in (pair for value in present for pair in value.items()):
-            by_key.setdefault(key, []).append(one)
+        for key, item in (pair for value in present for pair in value.items()):
+            by_key.setdefault(key, []).append(item)
         # Several chat templates can't render a parameter without a description.
         schema["properties"] = {key: _schema(found) | {"description": ""} for key, found in by_key.items()}
         schema["required"] = [key for key, found in by_key.items() if len(found) == len(present)]

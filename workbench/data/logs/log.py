@@ -6,9 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
+from workbench.data.logs.folder import LogFolder, Records
+from workbench.data.readers.files import DataFile
 from workbench.data.records import BadRow, excerpt
 from workbench.data.schemas import tools
-from workbench.data.schemas.messages import Message, as_text, from_parts
+from workbench.data.schemas.cells import as_text
+from workbench.data.schemas.messages import Message, from_parts
+from workbench.data.schemas.tools import Tool
 
 Event = dict[str, Any]
 ABANDONED = "replies on abandoned branches"
@@ -25,6 +29,7 @@ class Turn:
     aborted: bool = False  # a reply that was cut short
     failed: bool = False  # the result of a call that failed
     context_only: bool = False
+    tools: list[Tool] = field(default_factory=list)  # those that a logged system prompt came with
 
     @property
     def role(self) -> str:
@@ -45,13 +50,17 @@ class Turn:
 
 @dataclass
 class Log:
+    """One conversation of an agent, as the contexts that its model had."""
+
     contexts: list[list[Turn]] = field(default_factory=lambda: [[]])  # a compaction begins a new one
     session: str = ""
     project: str = ""
     started: str = ""  # an ISO time
     tools: list[dict[str, Any]] = field(default_factory=list)
+    agent: str = ""
     subagent: bool = False
-    left_out: Counter[str] = field(default_factory=Counter)
+    helper: bool = False  # a sub-agent that works for the agent itself, such as one that writes a summary
+    left_out: Counter[str] = field(default_factory=Counter)  # each key starts with what it counts, such as "replies"
 
     def add(self, *turns: Turn) -> None:
         self.contexts[-1] += turns
@@ -65,6 +74,7 @@ class Format(ABC):
 
     agent: str
     one_record = False  # a record is a whole log, not one of its events
+    name = ""  # of the file, by the time that `logs` is called
 
     def __init_subclass__(cls) -> None:
         FORMATS.append(cls)
@@ -73,6 +83,11 @@ class Format(ABC):
     @abstractmethod
     def recognizes(event: Event) -> bool:
         """Whether one of a file's first records has what only this format has."""
+
+    @staticmethod
+    def whole_session(file: DataFile, records: Records, folder: LogFolder) -> Records | None:
+        """Override this if a session spans files: all its records, or None if another file stands for it."""
+        return records
 
     @abstractmethod
     def add(self, event: Event) -> None:
@@ -95,11 +110,38 @@ def messages_of(role: str, content: Any) -> list[Message]:
 
 
 def text_of(content: Any) -> str:
+    """A tool's output as text. A list that is not made of parts is data, and is written as JSON."""
     return messages_of("tool", content)[-1]["content"]
 
 
+def turns_of(role: str, content: Any) -> list[Turn]:
+    """A message in Anthropic's blocks or Gemini's parts, after the tool results that it holds."""
+    blocks = [block for block in content if isinstance(block, dict)] if isinstance(content, list) else []
+    failed = {as_text(block.get("tool_use_id")) for block in blocks if block.get("is_error")}
+    turns = []
+    for message in messages_of({"user": "user", "assistant": "assistant", "system": "system"}[role], content):
+        if message["role"] == "tool":
+            turns.append(result(message.get("tool_call_id"), message["content"], message.get("tool_call_id") in failed))
+        else:
+            turns.append(Turn(message) if role == "assistant" else said(role, message["content"]))
+    return turns
+
+
+def chat_reply(message: Event) -> Turn:
+    """A reply as the Chat Completions API and LiteLLM give it."""
+    calls = [
+        logged_call(call["function"]["name"], call["function"].get("arguments"), call.get("id"))
+        for call in message.get("tool_calls") or ()
+    ]
+    thoughts = "\n\n".join(as_text(block.get("thinking")) for block in message.get("thinking_blocks") or ())
+    turn = said("assistant", message.get("content"))
+    turn.extend({"reasoning_content": as_text(message.get("reasoning_content")) or thoughts, "tool_calls": calls})
+    return turn
+
+
 def said(role: str, content: Any) -> Turn:
-    return Turn({"role": role, "content": text_of(content)})
+    """A message of text alone."""
+    return Turn({"role": role, "content": "\n".join(message["content"] for message in messages_of("user", content))})
 
 
 def result(call_id: Any, content: Any, failed: bool = False) -> Turn:

@@ -9,9 +9,13 @@ from collections.abc import Iterator
 from workbench.config.source import LogConfig
 from workbench.data.logs import definitions
 from workbench.data.logs.log import Log, Turn
-from workbench.data.records import notice
+from workbench.data.records import notice, parse_json
 from workbench.data.rows import Problem, Row
 from workbench.data.schemas.messages import Message
+
+GROUP_PREFIX = "log-"
+_EMPTY = "replies without text or calls, left out"
+_UNANSWERED = "calls whose result the log lacks"
 
 
 class RowMaker:
@@ -20,36 +24,47 @@ class RowMaker:
     def __init__(self, options: LogConfig) -> None:
         self.options = options
         self.given_tools = definitions.read_tools_file(options.tools_file) if options.tools_file else []
-        self.group_of_reply: dict[bytes, str] = {}
+        self._group_of_reply: dict[bytes, str] = {}
+        self._helpers: list[str] = []
 
     def rows(self, log: Log, where: str) -> Iterator[Row | Problem]:
-        if reason := self._why_not(log, where):
-            yield notice("log left out", where, *reason)
+        """A log's rows, and a notice for each kind of thing that they leave out."""
+        if reason := self._reason_to_skip(log, where):
+            yield notice("log left out", where, *reason, unit="logs")
+            return
+        if _is_helper(log):
+            self._helpers.append(where)
             return
         counts = Counter({f"{what}, left out": count for what, count in log.left_out.items()})
         group = self._group(log, where, counts)
-        trained: set[Turn] = set()
-        contexts = [self._messages(context, trained, counts) for context in log.contexts]
-        contexts = [one for one in contexts if any(m["role"] == "assistant" and "weight" not in m for m in one)]
-        calls = (call for messages in contexts for message in messages for call in message.get("tool_calls", ()))
-        tools = definitions.completed(log.tools or self.given_tools, calls)
-        for number, messages in enumerate(contexts, 1):
+        seen: set[Turn] = set()
+        contexts = [(context, self._messages(context, seen, counts)) for context in log.contexts]
+        contexts = [(context, messages) for context, messages in contexts if any(map(_is_trained, messages))]
+        calls = [call for _, messages in contexts for message in messages for call in message.get("tool_calls", ())]
+        for number, (context, messages) in enumerate(contexts, 1):
+            logged = {tool["function"]["name"]: tool for turn in context for tool in turn.tools}
+            tools = definitions.completed(list(logged.values()) or log.tools or self.given_tools, calls)
             place = f"{where}, context {number}" if len(contexts) > 1 else where
             yield Row({"messages": messages} | ({"tools": tools} if tools else {}), place, group)
-        for what, count in (+counts).items():
-            yield notice(what, where, f"{what}: {count}", "Nothing needs to be done.")
+        yield from _notices(log, where, counts, replies=len(seen))
         if not contexts:
-            yield notice("log left out", where, "the log has no reply to train", "Check the log and its filters.")
+            what = "the log has no reply to train"
+            yield notice("log left out", where, what, "Check the log and its filters.", unit="logs")
 
-    def _why_not(self, log: Log, where: str) -> tuple[str, str] | None:
+    def last_notices(self) -> Iterator[Problem]:
+        """What is said once for all of a source's logs."""
+        if places := list(dict.fromkeys(self._helpers)):
+            what = f"warm-ups and helpers, such as those that write summaries, are left out: {len(places)}"
+            yield notice("helpers left out", places[0], what, "They are not sub-agents at work.", len(places), "logs")
+
+    def _reason_to_skip(self, log: Log, where: str) -> tuple[str, str] | None:
         options, day = self.options, day_of(log)
-        if log.subagent and not options.subagents:
+        if log.subagent and not options.subagents and not _is_helper(log):
             return "a sub-agent's conversation is left out", "Add --subagents to read it."
         if not _matches(log.project or where, options.log_project):
             return f"its project is {log.project or 'not logged'}", "Change --log-project to read it."
-        if (options.log_since or options.log_until) and not (
-            day and (options.log_since or day) <= day <= (options.log_until or day)
-        ):
+        in_span = day and (options.log_since or day) <= day <= (options.log_until or day)
+        if (options.log_since or options.log_until) and not in_span:
             return f"its date is {day or 'not logged'}", "Change --log-since or --log-until to read it."
         if not any(_matches(model, options.log_model) for model in models_of(log) or [""]):
             return f"its model is {', '.join(models_of(log)) or 'not logged'}", "Change --log-model to read it."
@@ -64,27 +79,35 @@ class RowMaker:
                 history.update(json.dumps(turn.message).encode())
                 if turn.role == "assistant" and turn.origin:
                     replies.setdefault(turn, history.digest() + turn.origin.encode())
-        copied = [turn for turn, key in replies.items() if key in self.group_of_reply]
+        copied = [turn for turn, key in replies.items() if key in self._group_of_reply]
         for turn in copied:
             turn.context_only = True
         counts["replies that an earlier log holds too, not trained again"] += len(copied)
-        own = "log-" + hashlib.blake2b((log.session or where).encode(errors="replace"), digest_size=8).hexdigest()
-        group = self.group_of_reply[replies[copied[0]]] if copied else own
-        self.group_of_reply.update(dict.fromkeys(replies.values(), group))
+        session = hashlib.blake2b((log.session or where).encode(errors="replace"), digest_size=8).hexdigest()
+        group = self._group_of_reply[replies[copied[0]]] if copied else GROUP_PREFIX + session
+        self._group_of_reply.update(dict.fromkeys(replies.values(), group))
         return group
 
     def _messages(self, context: list[Turn], seen: set[Turn], counts: Counter[str]) -> list[Message]:
         messages: list[Message] = []
-        for turn, results in _with_results(context, counts):
+        paired = _with_results(context, counts)
+        last_reply = next((turn for turn, _ in reversed(paired) if turn.role == "assistant"), None)
+        begun = False  # whether anything but system prompts has been said
+        for turn, results in paired:
             if turn.role == "assistant":
                 fresh = turn not in seen
                 seen.add(turn)
                 added = self._reply(turn, results, fresh, counts if fresh else Counter())
-            else:  # most templates take a system message only at the start
-                late = turn.role == "system" and any(message["role"] != "system" for message in messages[-1:])
-                added = (
-                    [turn.message | {"role": "user" if late else turn.role}] if turn.message["content"].strip() else []
-                )
+                if added and not begun and _is_trained(added[0]):
+                    added[0]["weight"] = 0
+                    counts["replies that nothing prompted, kept untrained"] += 1
+                if added and _is_trained(added[0]) and turn is not last_reply:
+                    counts[_UNANSWERED] += max(len(turn.calls) - len(results), 0)
+            elif turn.message["content"].strip():  # most templates take a system message only at the start
+                added = [turn.message | {"role": "user" if begun else turn.role}]
+            else:
+                added = []
+            begun = begun or any(message["role"] != "system" for message in added)
             if added and messages and _can_join(messages[-1], added[0]):
                 Turn(messages[-1]).extend(added.pop(0))
             messages += added
@@ -94,29 +117,31 @@ class RowMaker:
         """A reply and its results, as the options want them."""
         message, options = dict(turn.message), self.options
         if not (message["content"].strip() or turn.calls):
-            counts["replies without text or calls, left out"] += 1
+            counts[_EMPTY] += 1
             return []
-        failed = {one.message["tool_call_id"] for one in results if one.failed}
-        uses = {
-            "aborted replies": options.aborted_turns if turn.aborted else "train",
-            "replies with a failed call": options.failed_calls if failed else "train",
-            "replies of other models": "train"
-            if not turn.model or _matches(turn.model, options.log_model)
-            else "context",
-        }
+        uses: dict[str, str] = {}
+        if turn.aborted or any(map(_is_cut_off, turn.calls)):
+            uses["aborted replies"] = options.aborted_turns
+        if turn.model and not _matches(turn.model, options.log_model):
+            uses["replies of other models"] = "context"
+        failed = {result.message["tool_call_id"] for result in results if result.failed}
         if failed and options.failed_calls == "drop" and any(call.get("id") not in failed for call in turn.calls):
             message["tool_calls"] = [call for call in turn.calls if call.get("id") not in failed]
-            results = [one for one in results if not one.failed]
+            results = [result for result in results if not result.failed]
             counts["failed calls beside good ones, left out"] += len(failed)
-            del uses["replies with a failed call"]
-        for what, use in uses.items():
-            counts[f"{what}, {'left out' if use == 'drop' else 'kept untrained'}"] += use != "train"
+        elif failed:
+            uses["replies with a failed call"] = options.failed_calls
+        counts.update(
+            f"{what}, {'left out' if use == 'drop' else 'kept untrained'}"
+            for what, use in uses.items()
+            if use != "train"
+        )
         if "drop" in uses.values():
             return []
         if "context" in uses.values() or turn.context_only or not fresh:
             message["weight"] = 0
         names = {call.get("id"): call["function"]["name"] for call in turn.calls}
-        return [message, *(one.message | {"name": names[one.message["tool_call_id"]]} for one in results)]
+        return [message, *(result.message | {"name": names[result.message["tool_call_id"]]} for result in results)]
 
 
 def day_of(log: Log) -> str:
@@ -125,6 +150,45 @@ def day_of(log: Log) -> str:
 
 def models_of(log: Log) -> list[str]:
     return sorted({turn.model for context in log.contexts for turn in context if turn.model})
+
+
+def _notices(log: Log, where: str, counts: Counter[str], replies: int) -> Iterator[Problem]:
+    """Each thing that is counted names its unit, as in "aborted replies"."""
+    for what, count in (+counts).items():
+        unit = re.findall("replies|calls|results|items|summaries|$", what)[0] or "entries"
+        fix = "The replies after them are trained without it." if what == _UNANSWERED else "Nothing needs to be done."
+        yield notice(what, where, f"{what}: {count}", fix, count, unit)
+    unread = sum(count for what, count in log.left_out.items() if what.startswith("replies"))
+    lost, logged = unread + counts[_EMPTY], unread + replies
+    if 2 * lost > logged > 2:
+        fix = (
+            "Unless most of the session was undone, the log is damaged or of a newer format: check it with `data show`."
+        )
+        yield notice("log loses most replies", where, f"{lost} of its {logged} replies are left out", fix, unit="logs")
+
+
+def _is_helper(log: Log) -> bool:
+    """Agents start sub-agents for their own upkeep too: to warm a cache, or to sum up another conversation."""
+    if log.helper or not log.subagent:
+        return log.helper
+    first = next((turn for turn in log.contexts[0] if turn.role != "system"), None)
+    return first is None or first.role != "user" or first.message["content"].strip() == "Warmup"
+
+
+def _is_trained(message: Message) -> bool:
+    return message["role"] == "assistant" and "weight" not in message
+
+
+def _is_cut_off(call: Message) -> bool:
+    """Arguments that start as JSON and don't end as such are kept as `input`, by `logged_call`."""
+    arguments = call["function"]["arguments"]
+    if arguments.keys() != {"input"} or not re.match(r'\s*\{\s*"', str(arguments["input"])):
+        return False
+    try:
+        parse_json(str(arguments["input"]))
+    except ValueError:
+        return True
+    return False
 
 
 def _with_results(context: list[Turn], counts: Counter[str]) -> list[tuple[Turn, list[Turn]]]:
@@ -141,7 +205,7 @@ def _with_results(context: list[Turn], counts: Counter[str]) -> list[tuple[Turn,
             counts["results whose call is missing, left out"] += 1
     for turn, results in paired:
         place = {call.get("id"): index for index, call in enumerate(turn.calls)}
-        results.sort(key=lambda one: place[one.message["tool_call_id"]])
+        results.sort(key=lambda result: place[result.message["tool_call_id"]])
     return paired
 
 
@@ -152,4 +216,4 @@ def _can_join(first: Message, second: Message) -> bool:
 
 
 def _matches(text: str, wanted: tuple[str, ...]) -> bool:
-    return not wanted or any(one.casefold() in text.casefold() for one in wanted)
+    return not wanted or any(part.casefold() in text.casefold() for part in wanted)

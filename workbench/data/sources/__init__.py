@@ -16,6 +16,7 @@ from workbench.config.source import SourceConfig
 from workbench.data import logs, readers, schemas
 from workbench.data.images.finding import locate
 from workbench.data.images.parts import image_parts, messages_of
+from workbench.data.logs.folder import LogFolder
 from workbench.data.logs.log import Format
 from workbench.data.logs.to_rows import RowMaker, day_of, models_of
 from workbench.data.readers.files import DataFile, suffix_of
@@ -54,21 +55,34 @@ def read_rows(
     files = _files(listing, source, options, part)
     if listing.passed_over:
         names = ", ".join(listing.passed_over[:5]) + (", …" if len(listing.passed_over) > 5 else "")
-        yield notice("file not read", source, f"files that are no data: {names}", "They are not read.")
+        yield notice(
+            "file not read",
+            source,
+            f"files that hold no data: {names}",
+            "They are not read.",
+            len(listing.passed_over),
+            "files",
+        )
     if options.split not in (None, *SPLIT_NAMES["train"]) and list(listing.splits) == ["train"]:
-        yield notice("no splits", source, f"it has no split {options.split!r}, so all is read", "Leave out --split.")
+        yield notice(
+            "no splits",
+            source,
+            f"it has no split {options.split!r}, so all is read",
+            "Leave out --split.",
+            unit="sources",
+        )
     found, left_out, unused_images = False, None, listing.has_images
     for item in _rows(files, options, on_progress):
         if isinstance(item, Row) or item.bad:
             found = True
-        elif item.kind == "log left out":
+        elif item.kind in ("log left out", "helpers left out"):
             left_out = item
         if unused_images and isinstance(item, Row):
             unused_images = not image_parts(messages_of(item.content))
         yield item
     if unused_images:
         fix = 'To train on them, give their paths in a column "images" or "file_name".'
-        yield notice("images not used", source, "it holds images, but no usable row names one", fix)
+        yield notice("images not used", source, "it holds images, but no usable row names one", fix, unit="sources")
     if not found and left_out:
         raise InputError(source, f"every log is left out ({left_out.where}: {left_out.what})", left_out.fix)
     if not found:
@@ -102,11 +116,12 @@ def log_overview(source: str, options: SourceConfig) -> list[LogInfo]:
     """The agent logs of a source, before any filter."""
     overview = []
     for file in _files(_list(source, options), source, options, "train"):
-        form, records = _recognized(_records(file, options))
-        for found in logs.read_logs(records, file.name, form) if form else ():
-            if form and isinstance(found, logs.Found):
-                log = found.log
-                overview.append(LogInfo(found.where, form.agent, log.project, day_of(log), models_of(log)))
+        with suppress(InputError):  # reading the rows reports it
+            form, records = _recognized(file, _records(file, options))
+            for found in logs.read_logs(records, file.name, form) if form else ():
+                if isinstance(found, logs.Found):
+                    log = found.log
+                    overview.append(LogInfo(found.where, log.agent, log.project, day_of(log), models_of(log)))
     return overview
 
 
@@ -153,6 +168,7 @@ def _files(listing: Listing, source: str, options: SourceConfig, part: str) -> l
 
 def _rows(files: list[DataFile], options: SourceConfig, on_progress: OnProgress) -> Iterator[Row | Problem]:
     maker, only_logs = RowMaker(options), _is_log_folder(files, options)
+    folder = LogFolder(files, lambda file: _records(file, options))
     total, done = sum(file.size for file in files), 0
 
     def report(position: int) -> None:
@@ -160,25 +176,39 @@ def _rows(files: list[DataFile], options: SourceConfig, on_progress: OnProgress)
 
     for file in files:
         try:
-            form, records = _recognized(_records(file, options, report))
+            form, records = _recognized(file, _records(file, options, report))
             if form:
-                for found in logs.read_logs(records, file.name, form):
+                session = form.whole_session(file, records, folder)
+                for found in logs.read_logs(session, file.name, form) if session else ():
                     yield from [found] if isinstance(found, Problem) else maker.rows(found.log, found.where)
             elif only_logs:
-                yield notice("file not read", file.name, "it lies among agent logs, but is none", "Give it on its own.")
+                yield notice(
+                    "file not read",
+                    file.name,
+                    "it lies among agent logs, but is not one",
+                    "Give it on its own.",
+                    unit="files",
+                )
             else:
                 empty, find = True, functools.partial(locate, beside=file.beside, fetch=options.fetch_images)
                 for item in schemas.to_rows(records, options, find):
                     empty = False
                     yield item
                 if empty and len(files) > 1:
-                    yield notice("empty file", file.name, "the file holds no rows", "Check that it was saved whole.")
+                    yield notice(
+                        "empty file",
+                        file.name,
+                        "the file holds no rows",
+                        "Check that it was saved whole.",
+                        unit="files",
+                    )
         except InputError as error:
             if len(files) == 1:
                 raise
-            yield Problem("unreadable file", error.where, error.what, error.fix)
+            yield Problem("unreadable file", error.where, error.what, error.fix, unit="files")
         done += file.size
         report(0)
+    yield from maker.last_notices()
 
 
 def _is_log_folder(files: list[DataFile], options: SourceConfig) -> bool:
@@ -190,13 +220,14 @@ def _is_log_folder(files: list[DataFile], options: SourceConfig) -> bool:
     found = 0
     for file in sample:
         with suppress(InputError):
-            found += _recognized(_records(file, options))[0] is not None
+            if _recognized(file, _records(file, options))[0]:
+                found += 1
     return 3 * found >= len(sample) > 0
 
 
-def _recognized(records: Records) -> tuple[type[Format] | None, Records]:
+def _recognized(file: DataFile, records: Records) -> tuple[type[Format] | None, Records]:
     first = list(itertools.islice(records, _TELLING))
-    return logs.format_of(first), itertools.chain(first, records)
+    return logs.format_of(first, file.name), itertools.chain(first, records)
 
 
 def _records(file: DataFile, options: SourceConfig, report: Callable[[int], None] = lambda position: None) -> Records:

@@ -2,7 +2,7 @@
 
 from workbench.data.logs.log import Event, Format, Log, Turn, logged_call, nested, result, said
 from workbench.data.schemas import tools
-from workbench.data.schemas.messages import as_text
+from workbench.data.schemas.cells import as_text
 
 
 class Atif(Format):
@@ -25,10 +25,7 @@ class Atif(Format):
         self.found.append(log)
         for step in event["steps"]:
             log.started = log.started or as_text(step.get("timestamp"))
-            if step["source"] == "agent" and step.get("is_copied_context"):
-                log.left_out["replies copied from an earlier trajectory"] += 1
-            else:
-                _add_step(log, step, as_text(step.get("model_name") or agent.get("model_name")))
+            _add_step(log, step, as_text(step.get("model_name") or agent.get("model_name")))
         for embedded in event.get("subagent_trajectories") or ():
             self.add(embedded)
 
@@ -40,7 +37,7 @@ def _add_step(log: Log, step: Event, model: str) -> None:
     results = (step.get("observation") or {}).get("results") or ()
     if nested(step, "extra", "context_management", "boundary") == "replace":
         instructions = [turn for turn in log.contexts[0][:1] if turn.role == "system"]
-        summaries = [one["content"] for one in results if one.get("content")] or [step.get("message")]
+        summaries = [observed["content"] for observed in results if observed.get("content")] or [step.get("message")]
         log.contexts.append([*instructions, *(said("user", summary) for summary in summaries)])
         return
     turn = said({"agent": "assistant", "user": "user", "system": "system"}[step["source"]], step.get("message"))
@@ -50,8 +47,9 @@ def _add_step(log: Log, step: Event, model: str) -> None:
             for call in step.get("tool_calls") or ()
         ]
         turn.extend({"tool_calls": calls, "reasoning_content": as_text(step.get("reasoning_content"))})
-        turn.model, turn.context_only = model, step.get("llm_call_count") == 0  # a rule made this step, not a model
-    log.add(turn, *(_observed(turn, one) for one in results))
+        by_rule = step.get("llm_call_count") == 0  # no model made this step
+        turn.model, turn.context_only = model, by_rule or bool(step.get("is_copied_context"))
+    log.add(turn, *(_observed(turn, observed) for observed in results))
 
 
 def _observed(step: Turn, observed: Event) -> Turn:

@@ -2,11 +2,14 @@
 
 import re
 
-from workbench.data.logs.log import Event, Format, Log, Turn, logged_call, result, said, text_of
+from workbench.data.logs import codex_history
+from workbench.data.logs.log import Event, Format, Log, Turn, logged_call, nested, result, said, text_of
 from workbench.data.schemas import tools
-from workbench.data.schemas.messages import Message, as_text
+from workbench.data.schemas.cells import as_text
+from workbench.data.schemas.messages import Message
 
 _KINDS = ("session_meta", "response_item", "event_msg", "turn_context", "compacted")
+_HELPERS = ("compact", "memory_consolidation")
 # Codex tells the model these things in the user's name. They begin no turn.
 _INJECTED = re.compile(
     r"\s*(<(environment_context|user_instructions|turn_aborted|user_shell_command|subagent_notification|skill)>"
@@ -21,6 +24,7 @@ _FAILED = re.compile(
 
 class Codex(Format):
     agent = "Codex"
+    whole_session = staticmethod(codex_history.whole_session)
 
     def __init__(self) -> None:
         self.log = Log()
@@ -41,6 +45,8 @@ class Codex(Format):
             self._add_item(payload or event)
         elif kind == "session_meta":
             self._begin(payload)
+        elif kind == "inter_agent_communication":
+            self._add_item({"type": "agent_message", "content": payload.get("content")})
         elif kind == "turn_context":
             self.model = as_text(payload.get("model")) or self.model
         elif kind == "compacted":
@@ -58,12 +64,15 @@ class Codex(Format):
     def _begin(self, meta: Event) -> None:
         # A fork copies its parent's lines, these included, so the last one names the first session.
         self.root = as_text(meta.get("forked_from_id") or meta.get("id"))
-        if self.log.session:
-            return
-        self.log.session, self.log.project = as_text(meta.get("id")), as_text(meta.get("cwd"))
-        self.log.subagent = isinstance(meta.get("source"), dict) and "subagent" in meta["source"]
-        self.log.tools = tools.definitions(meta.get("dynamic_tools"))
-        if base := meta.get("base_instructions"):
+        if not self.log.session:
+            self.log.session, self.log.project = as_text(meta.get("id")), as_text(meta.get("cwd"))
+            purpose = nested(meta, "source", "subagent")
+            self.log.subagent = bool(purpose)
+            self.log.helper = purpose in _HELPERS or bool(
+                nested(meta, "source", "subagent", "other") or nested(meta, "source", "internal")
+            )
+        self.log.tools = self.log.tools or tools.definitions(meta.get("dynamic_tools"))
+        if not self.instructions and (base := meta.get("base_instructions")):
             self.instructions = [said("system", base["text"] if isinstance(base, dict) else base)]
             self.log.add(*self.instructions)
 
@@ -79,15 +88,27 @@ class Codex(Format):
             turn = said("user" if item["role"] == "user" else "system", item["content"])
             if _is_typed(turn) and not copied:
                 self.turn_starts.append((len(self.log.contexts), len(self.log.contexts[-1])))
+        elif kind == "agent_message":  # from another agent
+            parts = item["content"] if isinstance(item["content"], list) else [as_text(item["content"])]
+            readable = [part for part in parts if part and nested(part, "type") != "encrypted_content"]
+            turn = said("user", readable or "[Another agent sent a message.]")
+            if len(readable) < len(parts):
+                self.log.left_out["items from other agents that the log holds only in encrypted form"] += 1
+            if not copied:
+                self.turn_starts.append((len(self.log.contexts), len(self.log.contexts[-1])))
         elif kind.endswith("_output"):
+            if kind == "tool_search_output":
+                found = tools.definitions(item.get("tools"))
+                self.log.tools += [tool for tool in found if tool not in self.log.tools]
             output = item.get("output", item.get("tools"))
             turn = result(item.get("call_id"), output.get("content", output) if isinstance(output, dict) else output)
             turn.failed = bool(_FAILED.search(turn.message["content"].partition("\nOutput:")[0]))
-        elif kind.startswith("compaction"):
+        elif kind in ("compaction", "compaction_summary", "context_compaction"):
             turn = said("user", "[The earlier conversation was summarized.]")
             self.log.left_out["summaries that the log holds only in encrypted form"] += 1
         else:
-            self.log.left_out["items such as web searches, which are no messages"] += kind != "ghost_snapshot"
+            if kind not in ("ghost_snapshot", "compaction_trigger"):
+                self.log.left_out[f"items of type {kind}"] += 1
             return
         self.log.add(turn)
         self.reply = None

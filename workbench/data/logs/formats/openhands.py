@@ -1,8 +1,8 @@
 """OpenHands: actions and observations, among changes of state."""
 
-from workbench.data.logs.log import Event, Format, Log, Turn, logged_call, result, said, text_of
+from workbench.data.logs.log import Event, Format, Log, Turn, chat_reply, logged_call, result, said, text_of
 from workbench.data.schemas import tools
-from workbench.data.schemas.messages import as_text
+from workbench.data.schemas.cells import as_text
 
 _UNSEEN = ("null", "agent_state_changed", "change_agent_state", "recall", "condensation_request")
 
@@ -59,20 +59,16 @@ class OpenHands(Format):
         if identity in self.responses:  # each action of a reply with several calls repeats the whole reply
             return None
         self.responses.add(identity)
-        turn = said("assistant", reply.get("content"))
+        turn = chat_reply(reply)
         turn.model = as_text(response.get("model"))
-        calls = [
-            logged_call(call["function"]["name"], call["function"].get("arguments"), call.get("id"))
-            for call in reply.get("tool_calls") or ()
-        ]
-        turn.extend({"reasoning_content": as_text(reply.get("reasoning_content")), "tool_calls": calls})
+        turn.aborted = response["choices"][0].get("finish_reason") == "length"
         return turn
 
     def _observation(self, event: Event) -> Turn | None:
         kind, extras = event["observation"], event.get("extras") or {}
         if kind == "recall":
             self.log.project = self.log.project or as_text(extras.get("repo_name"))
-            knowledge = [one["content"] for one in extras.get("microagent_knowledge") or ()]
+            knowledge = [entry["content"] for entry in extras.get("microagent_knowledge") or ()]
             return said("user", "\n\n".join(filter(None, [extras.get("repo_instructions"), *knowledge])))
         if kind in _UNSEEN:
             return None
@@ -114,5 +110,5 @@ class OpenHandsResult(OpenHands):
 
     def add(self, event: Event) -> None:
         self.log.project = as_text(event.get("instance_id"))
-        for one in event["history"]:
-            super().add(one)
+        for entry in event["history"]:
+            super().add(entry)

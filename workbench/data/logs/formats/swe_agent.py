@@ -1,8 +1,7 @@
 """SWE-agent: a `.traj` file, whose `history` holds the messages."""
 
-from workbench.data.logs.log import Event, Format, Log, logged_call, nested, result, said
-from workbench.data.schemas.cells import decoded
-from workbench.data.schemas.messages import as_text
+from workbench.data.logs.log import Event, Format, Log, chat_reply, nested, result, said
+from workbench.data.schemas.cells import as_text, decoded
 
 
 class SweAgent(Format):
@@ -28,16 +27,11 @@ class SweAgent(Format):
             if entry["role"] == "tool":
                 log.add(result((entry.get("tool_call_ids") or [entry.get("tool_call_id")])[0], entry["content"]))
                 continue
-            turn = said(entry["role"] if entry["role"] in ("system", "assistant") else "user", entry.get("content"))
-            if turn.role == "assistant":
-                calls = [
-                    logged_call(call["function"]["name"], call["function"].get("arguments"), call.get("id"))
-                    for call in entry.get("tool_calls") or ()
-                ]
-                thoughts = [as_text(block.get("thinking")) for block in entry.get("thinking_blocks") or ()]
-                reasoning = as_text(entry.get("reasoning_content")) or "\n\n".join(thoughts)
-                turn.extend({"tool_calls": calls, "reasoning_content": reasoning})
+            if entry["role"] == "assistant":
+                turn = chat_reply(entry)
                 turn.model, turn.context_only = model, bool(entry.get("is_demo"))
+            else:
+                turn = said("system" if entry["role"] == "system" else "user", entry.get("content"))
             log.add(turn)
 
     def logs(self) -> list[Log]:
