@@ -96,7 +96,8 @@ def test_soft_caps_and_sinks():
     pack = make_pack([Example((TokenSequence(np.arange(41), np.ones(41)),))])
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((40, 4, 8), (40, 2, 8), (40, 2, 8), (4,))]
     q, k, v, sinks = inputs
-    out = attention.attend(q, k, v, tiled_attention.cut(pack, torch.arange(40), 16, None, 2.0), 0.5, sinks=sinks)
+    tiling = attention.Tiling(tiled_attention.cut(pack, torch.arange(40), 16, None, 2.0), torch.float32)
+    out = attention.attend(q, k, v, tiling, 0.5, sinks=sinks)
     scores = 2 * torch.tanh(torch.einsum("qhd,khd->hqk", q, k.repeat_interleave(2, 1)) * 0.5 / 2)
     scores = torch.cat([scores + torch.full((40, 40), -torch.inf).triu(1), sinks[:, None, None].expand(4, 40, 1)], -1)
     expected = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[..., :-1], v.repeat_interleave(2, 1))
