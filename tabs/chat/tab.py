@@ -16,6 +16,7 @@ from workbench.config.chat import LoadSettings, ReplySettings
 from workbench.errors import InputError
 from workbench.inference.conversation import open_calls, read_tools, result_message
 from workbench.inference.dialogue import Attachment, Dialogue, Setup, Turn
+from workbench.inference.ratings import DEFAULT_DATASET
 from workbench.subprocesses import Subprocess
 
 _FRAME_SECONDS = 0.1
@@ -44,6 +45,9 @@ class _Chat:
         self.transcript = gr.HTML(
             chat_views.transcript(Dialogue()), css_template=chat_views.STYLE, elem_id="transcript"
         )
+        with gr.Row(visible=False, elem_id="rating") as self.rating:
+            self.good = gr.Button("👍 Good reply", size="md", min_width=130)
+            self.bad = gr.Button("👎 Bad reply", size="md", min_width=130)
         with gr.Group(visible=False) as self.calling:
             self.call = gr.HTML()
             self.result = gr.Textbox(label="Tool result", placeholder="What the tool would answer", max_lines=8)
@@ -70,6 +74,8 @@ class _Chat:
         self.like_data = gr.Button("Take prompt and tools from the run's data", size="md")
         with gr.Accordion("Tools", open=False) as self.tools_section:
             self.tools = gr.Textbox(label="Tool definitions (JSON)", placeholder=_TOOLS_EXAMPLE, lines=5, max_lines=14)
+        info = "Thumbs add rows to this dataset. Train on it with KTO."
+        self.ratings = gr.Textbox(DEFAULT_DATASET, label="Dataset for thumbs", info=info, max_lines=1)
         self.sampling, self.loading = Form(ReplySettings), Form(LoadSettings)
         self.sampling.add_rest()
         self.loading.add_rest()
@@ -77,9 +83,9 @@ class _Chat:
 
     def wire(self) -> None:
         typed = {self.message, self.result, self.corrected, self.dataset, self.compare, self.system, self.tools}
-        typed |= {self.attached}
+        typed |= {self.attached, self.ratings}
         inputs = {self.dialogue, *typed, *self.source.widgets, *self.sampling.widgets, *self.loading.widgets}
-        buttons = {self.send, self.stop, self.retry, self.clear}
+        buttons = {self.send, self.stop, self.retry, self.clear, self.rating, self.good, self.bad}
         outputs = {self.transcript, self.calling, self.call, self.correcting, self.tools_section, *typed, *buttons}
 
         def on(events: list[Any], function: Callable[[Shown], Any]) -> None:
@@ -89,6 +95,8 @@ class _Chat:
         on([self.send_result.click, self.result.submit], self._give_result)
         on([self.retry.click], self._retry)
         on([self.clear.click], self._clear)
+        on([self.good.click], lambda shown: self._rate(True, shown))
+        on([self.bad.click], lambda shown: self._rate(False, shown))
         on([self.save.click], self._save)
         on([self.like_data.click], self._take_from_data)
         self.stop.click(Dialogue.stop, self.dialogue, **QUIET)
@@ -138,6 +146,12 @@ class _Chat:
         _idle(shown[self.dialogue]).turns = []
         return self._state(shown[self.dialogue])
 
+    def _rate(self, good: bool, shown: Shown) -> Shown:
+        dialogue, name = _idle(shown[self.dialogue]), shown[self.ratings].strip()
+        dialogue.rate(good, name, shown[self.system], read_tools(shown[self.tools]))
+        tell(f"Saved to the dataset {name}.")
+        return {thumb: gr.Button(interactive=False) for thumb in (self.good, self.bad)}
+
     def _save(self, shown: Shown) -> Shown:
         dialogue, name = _idle(shown[self.dialogue]), shown[self.dataset].strip()
         dialogue.correct(shown[self.corrected], name, shown[self.system], read_tools(shown[self.tools]))
@@ -181,6 +195,8 @@ class _Chat:
             self.stop: gr.Button(visible=dialogue.busy),
             self.retry: gr.Button(interactive=ready),
             self.clear: gr.Button(interactive=ready),
+            self.rating: gr.Row(visible=ready),
+            **{thumb: gr.Button(interactive=ready and not answers[-1].rated) for thumb in (self.good, self.bad)},
             self.correcting: gr.Accordion(visible=ready),
             self.corrected: answers[-1].reply.text if ready else "",
         }

@@ -1,5 +1,6 @@
 """A run's state, curves and replies as HTML."""
 
+import itertools
 from collections.abc import Sequence
 from typing import get_args
 
@@ -12,6 +13,7 @@ from workbench.runs.store.journal import Record
 
 _RECENT_STEPS = 10
 _MOST_REPLIES = 32
+_MOST_CHARACTERS = 600  # of a turn or a tool's result
 
 
 def state(run: Run, status: Status, metrics: Sequence[Record], fixes: str = "") -> str:
@@ -23,6 +25,8 @@ def state(run: Run, status: Status, metrics: Sequence[Record], fixes: str = "") 
         "Step": f"{status.step:,} of {status.steps:,}" if status.steps else None,
         main.capitalize(): _rounded(latest.get(main)),
         "Validation": _rounded(latest.get(f"val_{main}", latest.get(f"start_val_{main}"))),
+        "Turns": _rounded(status.metrics.get("turns")),
+        "Tool errors": _rounded(status.metrics.get("tool_errors")),
         "Tokens a second": f"{sum(line['tokens'] for line in recent) / seconds:,.0f}" if seconds else None,
         "Peak memory": units.size(max(line["peak_memory"] for line in recent)) if recent else None,
         "Time left": units.duration(status.seconds_left) if status.seconds_left else None,
@@ -57,17 +61,35 @@ def replies(run: Run) -> str:
     """The latest rollouts, and the replies to the sample prompts."""
     shown = ""
     if rollouts := run.rollouts()[:_MOST_REPLIES]:
-        prompts = [None, *(rollout["prompt"] for rollout in rollouts)]
-        rows = (
-            [rollout["prompt"] if rollout["prompt"] != before else "", rollout["reply"], _rounded(rollout["reward"])]
-            for rollout, before in zip(rollouts, prompts, strict=False)
-        )
-        shown += views.heading(f"Rollouts at step {rollouts[0]['step']}")
-        shown += views.table(["Prompt", "Reply", "Reward"], rows)
+        shown += views.heading(f"Rollouts at step {rollouts[0]['step']}") + _rollouts_table(rollouts)
     if samples := run.samples()[-_MOST_REPLIES:]:
         rows = ([sample["step"], sample["prompt"], sample["reply"]] for sample in reversed(samples))
         shown += views.heading("Sample replies") + views.table(["Step", "Prompt", "Reply"], rows)
     return shown
+
+
+def _rollouts_table(rollouts: Sequence[Record]) -> str:
+    """A group's prompt is shown once. In an environment, each rollout is shown with all its turns."""
+    prompts = [rollout["prompt"] for rollout in rollouts]
+    columns: dict[str, list[object]] = {
+        "Prompt": [prompt if prompt != before else "" for before, prompt in itertools.pairwise([None, *prompts])]
+    }
+    if "transcript" in rollouts[0]:
+        columns["Trajectory"] = ["\n".join(map(_transcript_line, rollout["transcript"])) for rollout in rollouts]
+        columns["Turns"] = [rollout["turns"] for rollout in rollouts]
+        columns["Tool errors"] = [rollout["tool_errors"] for rollout in rollouts]
+    else:
+        columns["Reply"] = [rollout["reply"] for rollout in rollouts]
+    if any(rollout["reward"] is not None for rollout in rollouts):
+        columns["Reward"] = [_rounded(rollout["reward"]) for rollout in rollouts]
+    return views.table(list(columns), zip(*columns.values(), strict=True))
+
+
+def _transcript_line(entry: Record) -> str:
+    text = entry["text"] if len(entry["text"]) <= _MOST_CHARACTERS else f"{entry['text'][:_MOST_CHARACTERS]}…"
+    if entry["role"] == "assistant":
+        return text
+    return f"{'✗' if entry['failed'] else '→'} {text}\n"
 
 
 def _headline(run: Run, status: Status) -> str:

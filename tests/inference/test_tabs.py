@@ -71,6 +71,10 @@ def test_chat_in_the_browser(taught, sighted, open_app):
     button(page, "Retry").click()
     expect(tuned).to_contain_text("cut off")
     expect(page.locator("#transcript .said")).to_have_count(3)
+    button(page, "👍 Good reply").click()
+    expect(page.get_by_text("this reply was cut off")).to_be_visible()
+    button(page, "👎 Bad reply").click()
+    expect(button(page, "👍 Good reply")).to_be_disabled()
     page.get_by_label("Max tokens").fill("100")
     page.get_by_label("The base model answers too").uncheck()
 
@@ -83,6 +87,11 @@ def test_chat_in_the_browser(taught, sighted, open_app):
     say(page, "3+4?")
     expect(tuned).to_contain_text("It is 7")
     expect(tuned.get_by_text("Add.")).to_be_hidden()
+    button(page, "👍 Good reply").click()
+    expect(button(page, "👎 Bad reply")).to_be_disabled()
+    bad, good = (row.content for row in read_rows("ratings", SourceConfig()))
+    assert (bad["label"], good["label"], good["prompt"]) == (False, True, [{"role": "user", "content": "3+4?"}])
+    assert good["completion"][0]["reasoning_content"] == "Add."
     page.get_by_role("button", name="Correct the last reply").click()
     tuned.get_by_text("Reasoning").click()
     expect(tuned.get_by_text("Add.")).to_be_visible()

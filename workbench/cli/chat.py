@@ -16,6 +16,7 @@ from workbench.data.images.pixels import BadImage, open_image, read_image
 from workbench.errors import Failure, InputError
 from workbench.inference.conversation import read_tools, save_correction
 from workbench.inference.opening import Opening, opening_of
+from workbench.inference.ratings import DEFAULT_DATASET, save_rating
 from workbench.inference.session import Chat
 from workbench.replies.parsing import Tools
 from workbench.terminal import ProgressBar, printable
@@ -26,6 +27,8 @@ _HELP = """Ctrl-C stops a reply, and Ctrl-D leaves. A line that ends in \\ goes 
 /image FILE  add an image to the next message
 /retry         write the last reply again
 /correct SET   type a better last reply, and save it to a dataset
+/good SET      save the last reply to a dataset as a good one, for KTO
+/bad SET       save it as a bad one
 /clear         start again"""
 
 
@@ -99,6 +102,10 @@ def _act(chat: Chat, line: str, images: list[bytes]) -> None:
         chat.undo()
         chat.messages.append(corrected)
         log.info("Saved. Train on it with --data %r.", name)
+    elif command in ("/good", "/bad"):
+        name = argument.strip() or DEFAULT_DATASET
+        save_rating(name, chat.messages, chat.tools, good=command == "/good")
+        log.info("Saved. Train on it with --objective kto --data %r.", name)
     elif command == "/help":
         log.info(_HELP)
     elif chat.calls:

@@ -11,6 +11,7 @@ from workbench.data.records import BadRow
 from workbench.errors import InputError
 from workbench.inference.conversation import Reply, before_last_reply, save_correction, user_message, with_system
 from workbench.inference.host import chat_host
+from workbench.inference.ratings import save_rating
 from workbench.progress import Progress
 from workbench.replies.parsing import Message, Tools, parse_reply
 from workbench.subprocesses import Subprocess, SubprocessStopped
@@ -34,6 +35,7 @@ class Answer:
 
     by: str
     reply: Reply = field(default_factory=Reply)
+    rated: bool = False  # it has had a thumb, and a second one would repeat or contradict that row
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,23 @@ class Dialogue:
         """Save a better last reply to a dataset, and go on from it."""
         message = save_correction(dataset, with_system(system, self.messages), tools, text)
         self.turns = [*self.without_last_reply(), Turn(message, Answer("Your correction", Reply(text, "stop")))]
+
+    @property
+    def last_answer(self) -> Answer | None:
+        return next((turn.answer for turn in reversed(self.turns) if turn.answer), None)
+
+    def rate(self, good: bool, dataset: str, system: str, tools: Tools) -> None:
+        """Save the last reply to a dataset, with a thumb up or down."""
+        answer = self.last_answer
+        if not answer or answer.rated:
+            raise InputError("Chat", "there is no reply that is still to be rated", "Send a message, or press Retry.")
+        if good and answer.reply.finish != "stop":
+            fix = "Retry with more room under Sampling, or correct the reply."
+            raise InputError(
+                "Chat", "this reply was cut off, and training on it would teach the model to stop there", fix
+            )
+        save_rating(dataset, with_system(system, self.messages), tools, good)
+        answer.rated = True
 
     def _write(self, subprocess: Subprocess, turn: Turn, setup: Setup) -> None:
         name, base_name = subprocess.call(
