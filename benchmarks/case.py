@@ -23,7 +23,7 @@ class Case:
     engine: Literal["torch", "mlx"]
     model: str
     workload: str
-    task: Literal["sft", "dpo", "grpo", "generate"] = "sft"
+    task: Literal["sft", "dpo", "grpo", "kto", "generate"] = "sft"
     warm_up: int = 1  # steps that are run but not counted
     timed: int = 3
     batch_size: int = 8

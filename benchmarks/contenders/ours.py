@@ -75,6 +75,6 @@ def run(case: Case, steps: list[list[Example]], settings: dict[str, Any], clock:
 
 def _numbers_for_text(examples: Sequence[Example]) -> SimpleNamespace:
     """Random weights have no tokenizer. Replies are their token ids written out, and never stop early."""
-    renderer = SimpleNamespace(stop_tokens=(), decode=lambda tokens: " ".join(map(str, tokens)))
+    renderer = SimpleNamespace(stop_tokens=(), decode_reply=lambda prompt, tokens: " ".join(map(str, tokens)))
     row = Row({"prompt": [{"role": "user", "content": ""}]}, "benchmark")
-    return SimpleNamespace(train=examples, renderer=renderer, row=lambda example: row)
+    return SimpleNamespace(train=examples, validation=(), renderer=renderer, row=lambda example: row)

@@ -9,7 +9,7 @@ from datasets import Dataset
 from peft import PeftModel
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedTokenizerFast
-from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, KTOConfig, SFTConfig, SFTTrainer
 
 from benchmarks import shapes
 from benchmarks.case import GENERATIONS, LR, Case, Clock
@@ -26,7 +26,7 @@ def import_libraries(engine: str) -> None:
 
 def run(case: Case, steps: list[list[Example]], settings: dict[str, Any], clock: Clock) -> int | None:
     settings, examples = dict(settings), [example for step in steps for example in step]
-    model = _load(case, settings.pop("dtype"), settings.pop("bits", None))
+    model = load(case, settings.pop("dtype"), settings.pop("bits", None))
     torch.backends.cuda.enable_cudnn_sdp(settings.pop("cudnn_attention", True))
     if case.task == "generate":
         _generate(model, examples, case.new_tokens, clock)
@@ -37,7 +37,7 @@ def run(case: Case, steps: list[list[Example]], settings: dict[str, Any], clock:
     return torch.cuda.max_memory_allocated() if DEVICE == "cuda" else None
 
 
-def _load(case: Case, dtype: str, bits: int | None) -> Any:
+def load(case: Case, dtype: str, bits: int | None) -> Any:
     options = {"dtype": getattr(torch, dtype), "device_map": DEVICE, "use_kernels": False}
     if bits:
         nf4 = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": options["dtype"]}
@@ -69,14 +69,14 @@ def trainer_config(case: Case, model: Any, settings: dict[str, Any]) -> Any:
     arguments |= {"learning_rate": LR, "lr_scheduler_type": "constant", "logging_steps": 1, "save_strategy": "no"}
     arguments |= {"report_to": [], "disable_tqdm": True, **settings}
     if case.task != "grpo":
-        return {"sft": SFTConfig, "dpo": DPOConfig}[case.task](max_length=None, **arguments)
+        return {"sft": SFTConfig, "dpo": DPOConfig, "kto": KTOConfig}[case.task](max_length=None, **arguments)
     lengths = {"max_completion_length": case.new_tokens, "generation_kwargs": {"min_new_tokens": case.new_tokens}}
     return GRPOConfig(num_generations=GENERATIONS, shuffle_dataset=False, **lengths, **arguments)
 
 
 def _train(case: Case, model: Any, examples: list[Example], settings: dict[str, Any], clock: Clock) -> None:
     config = trainer_config(case, model, settings)
-    shared = {"processing_class": _numbers_tokenizer(model.config.vocab_size), "callbacks": [Timer(clock)]}
+    shared = {"processing_class": numbers_tokenizer(model.config.vocab_size), "callbacks": [Timer(clock)]}
     if case.task == "sft":
         rows = [
             {
@@ -95,7 +95,7 @@ def _train(case: Case, model: Any, examples: list[Example], settings: dict[str, 
     trainer.train()
 
 
-def _numbers_tokenizer(size: int) -> Any:
+def numbers_tokenizer(size: int) -> Any:
     """Reads token ids written out, so that TRL trains on the very tokens that we do."""
     tokenizer = Tokenizer(models.WordLevel({_words([token]).strip(): token for token in range(size)}, "<0>"))
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
