@@ -1,6 +1,7 @@
 """TRL's own trainers, given the same weights and the same batch, are the reference."""
 
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.training.helpers import gradients_of_step, random_examples, relative_error
 from workbench import Trainer
+from workbench.data.rows import Row
 from workbench.engines import load_engine
 from workbench.training.batch import Batch
 
@@ -75,6 +77,32 @@ def test_dpo(config, tmp_path, engine_name, changes, settings):
     names = {"accuracy": "accuracies", "margin": "margins", "chosen_reward": "chosen", "rejected_reward": "rejected"}
     for name, in_trl in names.items():
         assert metrics[name] == pytest.approx(theirs._metrics["train"][f"rewards/{in_trl}"][-1], abs=1e-4)
+
+
+@pytest.mark.parametrize("changes", [{}, {"desirable_weight": 1.5, "undesirable_weight": 0.7, "pack_tokens": 64}])
+def test_kto(config, tmp_path, engine_name, changes):
+    config, examples = config.replace(objective="kto", engine=engine_name, lr=3e-3, **changes), random_examples(5)
+    labels = [True, False, True, True, False]
+    data = SimpleNamespace(row=lambda example: Row({"label": labels[example.row]}, "a row"))
+    ours = Trainer(config, load_engine(config), examples, data=data)
+    assert ours.config.beta == 0.1
+    for _ in range(2):  # which makes the replies likelier after any prompt, so that the KL term is above zero
+        Trainer(config.replace(objective="sft"), ours.engine, examples).train_step(examples)
+
+    settings = {name: value for name, value in changes.items() if name.endswith("weight")}
+    theirs = peer("KTO", ours.config, tmp_path, [{"prompt": "a", "completion": " b", "label": True}] * 2, **settings)
+    sequences = [example.sequences[0] for example in examples]
+    replies = [sequence.tokens[sequence.trained].tolist() for sequence in sequences]
+    rows = [
+        {"prompt_ids": sequence.tokens[~sequence.trained].tolist(), "label": labels[row]}
+        | {"completion_ids": replies[row], "KL_completion_ids": replies[row - 1]}  # as TRL pairs them in a batch
+        for row, sequence in enumerate(sequences)
+    ]
+    metrics = assert_same_step(ours, theirs, theirs.data_collator(rows), lambda: ours.train_step(examples))
+    assert metrics["kl"] > 1
+    names = {"kl": "kl", "margin": "rewards/margins", "chosen_reward": "rewards/chosen"}
+    for name, in_trl in names.items():
+        assert metrics[name] == pytest.approx(theirs._metrics["train"][in_trl][-1], abs=1e-4)
 
 
 REWARDS = """

@@ -1,10 +1,11 @@
 import json
+import threading
 
 import numpy as np
 import pytest
 
 from tests.training.helpers import curve, random_examples
-from workbench import InputError, Run, Trainer, resume, train
+from workbench import InputError, Run, Trainer, evaluate, resume, train
 from workbench.cli import main
 from workbench.engines import load_engine
 from workbench.engines.adapter import read_adapter
@@ -12,6 +13,17 @@ from workbench.engines.protocol import Sampling
 from workbench.errors import OutOfMemory
 from workbench.training.generation import generate
 from workbench.training.objectives.grpo import group_advantages
+
+FAULT_IN_STEP_2 = """
+import os
+
+def spin():
+    while True:
+        pass
+
+def judge(completion_ids, trainer_state):
+    return FAULT if trainer_state.global_step else [ids[0] for ids in completion_ids]
+"""
 
 
 @pytest.fixture
@@ -53,6 +65,18 @@ def test_a_useless_pair_is_reported(config, tmp_path, rejected, message):
         train(config.replace(data=()), objective="dpo", examples=pairs)
 
 
+def test_kto_separates_held_out_good_replies_from_bad_ones(config):
+    run = train(config, objective="kto", data="thumbs", lr=2e-3, batch_size=6, eval_every=0)
+    assert run.metrics()[0]["start_val_loss"] == pytest.approx(0.5, abs=1e-4)
+    assert curve(run, "val_accuracy")[-1] == 1 and curve(run, "val_margin")[-1] > 1
+    assert len(evaluate(run, data="thumbs", generate=False).pairs) == 20  # the good ones
+
+
+def test_sft_trains_only_the_good_ones_of_labelled_replies(config, caplog):
+    trainer = Trainer.load(config.replace(data="thumbs", val_fraction=0))
+    assert len(trainer.train) == 20 and "labelled bad" in caplog.text
+
+
 def test_grpo_raises_a_reward_on_held_out_prompts(grpo, engine_name):
     run = train(grpo, engine=engine_name, reward="length:40", generations=16, temperature=0.3, steps=12, eval_every=0)
     rewards = curve(run, "reward")
@@ -76,12 +100,15 @@ def test_advantages_leave_out_replies_without_a_reward():
     assert not group_advantages(rewards)[1:].any()
 
 
-@pytest.mark.parametrize(("fault", "message"), [("1 / 0", "raised ZeroDivisionError"), ("nan", "returned NaN")])
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("1 / 0", "raised ZeroDivisionError"), ("nan", "returned NaN"), ("exit(0)", r"called sys.exit\(0\)")],
+)
 def test_a_faulty_reward_is_named_with_its_row_and_the_run_is_saved(grpo, chats, tmp_path, fault, message):
     grpo = grpo.replace(val_fraction=0, eval_every=0, steps=4)
     row = Trainer.load(grpo).examples(3)[1].row
     asked = json.loads(chats.read_text().splitlines()[row])["messages"][0]["content"]
-    code = "from math import nan\ndef judge(prompts, completion_ids):\n"
+    code = "from math import nan\nfrom sys import exit\ndef judge(prompts, completion_ids):\n"
     code += f"    return [FAULT if p[0]['content'] == {asked!r} else c[0] for p, c in zip(prompts, completion_ids)]"
     (tmp_path / "mine.py").write_text(code.replace("FAULT", fault))
     with pytest.raises(InputError, match=f"line {row + 1}: the reward judge {message}"):
@@ -90,6 +117,30 @@ def test_a_faulty_reward_is_named_with_its_row_and_the_run_is_saved(grpo, chats,
     assert (run.status().state, run.checkpoint("last").step) == ("failed", 2)
     (tmp_path / "mine.py").write_text(code.replace("FAULT", "0.00"))
     assert curve(resume(run), "step") == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [("os._exit(0)", "ended its process"), ("spin()", "did not finish within 2 s")]
+)
+def test_a_reward_that_crashes_or_hangs_is_named_and_the_run_is_saved(grpo, tmp_path, fault, message):
+    (tmp_path / "mine.py").write_text(FAULT_IN_STEP_2.replace("FAULT", fault))
+    with pytest.raises(InputError, match=f"the reward judge {message}"):
+        train(grpo, out=tmp_path / "run", reward=f"{tmp_path}/mine.py:judge", reward_timeout=2)
+    assert Run.find("run").checkpoint("last").step == 1
+
+
+def test_a_stop_ends_the_wait_for_a_reward_that_hangs(grpo, tmp_path, monkeypatch):
+    monkeypatch.setattr("workbench.training.user_code._STOP_SECONDS", 0.2)
+    (tmp_path / "mine.py").write_text(FAULT_IN_STEP_2.replace("FAULT", "spin()"))
+    trainer = Trainer.load(grpo.replace(reward=f"{tmp_path}/mine.py:judge"))
+    trainer.fit([lambda trainer, metrics: threading.Timer(0.5, trainer.stop, ["Asked."]).start()])
+    assert trainer.step == 1 and trainer.stop_reason.endswith("for the reward judge.")
+
+
+def test_every_row_is_checked_for_its_answer_before_the_model_is_loaded(grpo):
+    rows = [{"prompt": f"What is {n}?", "answer": str(n)} for n in range(20)] + [{"prompt": "And this?"}]
+    with pytest.raises(InputError, match="line 21: has no answer"):
+        train(grpo.replace(data=()), examples=rows, reward="final_number", steps=1, val_examples=0)
 
 
 def test_what_a_reward_prints_goes_to_the_log_and_not_into_the_result(grpo, tmp_path, capsys):

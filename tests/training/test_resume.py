@@ -17,6 +17,8 @@ KINDS = {
     "dpo": {"objective": "dpo", "data": "short-answers", "val_fraction": 0.8, "val_examples": 3},
     "grpo": {"objective": "grpo", "reward": "length:20", "max_new_tokens": 6, "generations": 3, "updates": 2}
     | {"beta": 0.05, "batch_size": 2},
+    "kto": {"objective": "kto", "data": "thumbs", "val_examples": 4},
+    "distill": {"objective": "distill", "teacher_bits": 4, "max_new_tokens": 4, "batch_size": 2},
 }
 
 
@@ -32,7 +34,8 @@ def saved_steps(run):
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_resumed_run_is_the_unbroken_run(config, tmp_path, engine_name, kind):
-    config = config.replace(engine=engine_name, **KINDS[kind])
+    teacher = {"teacher": config.model} if kind == "distill" else {}
+    config = config.replace(engine=engine_name, **KINDS[kind], **teacher)
     run = crashed(config, tmp_path / "run", 3)
     assert (saved_steps(run), curve(run, "step"), run.status().state) == ([2], [1, 2, 3], "failed")
     assert run.result() == run.checkpoints()[0].path

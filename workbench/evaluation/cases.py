@@ -9,6 +9,7 @@ import numpy as np
 
 from workbench.data.cache import Examples
 from workbench.data.images import sources
+from workbench.data.images.parts import is_labelled_reply
 from workbench.data.render import Renderer
 from workbench.data.render.layout import is_trained
 from workbench.data.rows import Row
@@ -44,6 +45,8 @@ class Case:
         content = self.row.content
         if "messages" in content or "chosen" in content:
             return content["messages"][self.place] if "messages" in content else content["chosen"][0]
+        if is_labelled_reply(content):
+            return content["completion"][0]
         return as_message(content["answer"], self.tools)
 
     @property
@@ -94,6 +97,9 @@ def _cases(number: int, examples: Examples, renderer: Renderer) -> Iterator[Case
         yield from (
             Case(number, row, place) for place, message in enumerate(row.content["messages"]) if is_trained(message)
         )
+    elif is_labelled_reply(row.content):
+        if row.content["label"]:  # a bad reply is nothing to measure against
+            yield Case(number, row)
     elif "prompt" in row.content:
         if "chosen" not in row.content and row.content.get("answer") in (None, ""):
             raise InputError(row.where, "has a prompt, but no answer to compare with", "Give --data with answers.")

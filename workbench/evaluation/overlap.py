@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from workbench.data.cache import Examples
+from workbench.data.images.parts import is_labelled_reply
 from workbench.data.quality.duplicates import Finder
 from workbench.evaluation.cases import Case
 from workbench.progress import OnProgress, Progress
@@ -31,4 +32,6 @@ def _as_conversation(content: dict[str, Any]) -> dict[str, Any]:
     """The same row reads differently for each objective."""
     if "prompt" not in content:
         return content
+    if is_labelled_reply(content):
+        return {"messages": content["prompt"] + content["completion"]}
     return {"messages": content["prompt"] + (content.get("chosen") or [as_message(content.get("answer", ""))])}

@@ -23,6 +23,7 @@ from workbench.training import schedule
 from workbench.training.batch import Batch
 from workbench.training.data import TrainingData, load_data
 from workbench.training.objectives.base import Objective
+from workbench.training.user_code import Abandoned
 
 Metrics = dict[str, Any]
 Callback = Callable[["Trainer", Metrics], None]
@@ -79,23 +80,10 @@ class Trainer:
 
     def fit(self, callbacks: Sequence[Callback] = ()) -> None:
         """Train until the last step, or until stopped. The first rank calls the callbacks after each step."""
-        start: Metrics = {}
-        if self.step == 0:
-            self._preview()
-            start = {f"start_{name}": value for name, value in self.validate().items()}
-        batch = None
-        with ThreadPoolExecutor(1) as ahead:  # reads and packs the next step while this one runs
-            coming = ahead.submit(self._batch, self.step + 1)
-            while not (self.finished or self._agreed_to_stop()):
-                began = time.perf_counter()
-                ready, coming = coming.result(), ahead.submit(self._batch, self.step + 2)
-                if batch is None or self.can_pause:
-                    batch = self.objective.prepare(ready, self.step + 1)
-                metrics, start = self._update(batch, began) | start, {}
-                if self.is_due(self.config.eval_every):
-                    metrics |= self._validate_for_best()
-                for callback in callbacks if self.engine.worker == 0 else ():
-                    callback(self, metrics)
+        try:
+            self._fit(callbacks)
+        except Abandoned as abandoned:  # between two updates, so the weights are sound
+            self.stop_reason = str(abandoned)
 
     def train_step(self, examples: Sequence[Example]) -> Metrics:
         """Take one optimizer step on these examples."""
@@ -156,6 +144,25 @@ class Trainer:
         self._preview()
         self.engine.load_state({name: array for name, array in arrays.items() if name not in of_objective})
 
+    def _fit(self, callbacks: Sequence[Callback]) -> None:
+        start: Metrics = {}
+        if self.step == 0:
+            self._preview()
+            start = {f"start_{name}": value for name, value in self.validate().items()}
+        batch = None
+        with ThreadPoolExecutor(1) as ahead:  # reads and packs the next step while this one runs
+            coming = ahead.submit(self._batch, self.step + 1)
+            while not (self.finished or self._agreed_to_stop()):
+                began = time.perf_counter()
+                ready, coming = coming.result(), ahead.submit(self._batch, self.step + 2)
+                if batch is None or self.can_pause:
+                    batch = self.objective.prepare(ready, self.step + 1)
+                metrics, start = self._update(batch, began) | start, {}
+                if self.is_due(self.config.eval_every):
+                    metrics |= self._validate_for_best()
+                for callback in callbacks if self.engine.worker == 0 else ():
+                    callback(self, metrics)
+
     def _batch(self, step: int) -> Batch:
         return Batch(self.engine, self.examples(step), self.objective.whole)
 
@@ -192,7 +199,10 @@ class Trainer:
         }
 
     def _validate_for_best(self) -> Metrics:
-        metrics = self.validate()
+        try:
+            metrics = self.validate()
+        except Abandoned as abandoned:  # the step before it is still to be recorded
+            self.stop_reason, metrics = str(abandoned), {}
         if metrics and (self.best_val_loss is None or metrics["val_loss"] < self.best_val_loss):
             self.best_step, self.best_val_loss, self.since_best = self.step, metrics["val_loss"], 0
         elif metrics:

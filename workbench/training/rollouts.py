@@ -26,12 +26,12 @@ from workbench.data.schemas.messages import text_of
 from workbench.engines.protocol import Engine, Sampling
 from workbench.errors import InputError
 from workbench.models import length_limit
-from workbench.replies.parsing import Message, Tools, parse_reply
+from workbench.replies.parsing import Message, Tools, has_broken_call, parse_reply
 from workbench.training.environments import Environment, EnvironmentConfig
 from workbench.training.generation import generate, sampling_seed
 from workbench.training.objectives.base import Workload
 from workbench.training.rewards import Reply, RewardConfig, Rewards, prompt_text
-from workbench.training.user_code import UserCode
+from workbench.training.user_code import Abandoned, UserCode
 from workbench.training.user_code.child import Content
 
 if TYPE_CHECKING:
@@ -138,14 +138,14 @@ class Rollouts:
         if step:
             self.rewards.trainer_state.global_step = step - 1
         share = [prompt for prompt in prompts[engine.worker :: engine.workers] for _ in range(count)]
-        made: list[Trajectory] | InputError
+        made: list[Trajectory] | Exception
         try:
             made = self._roll_out(engine, share, temperature, step)
-        except InputError as error:  # all ranks must leave together, and it is the first that reports
+        except (InputError, Abandoned) as error:  # all ranks must leave together, and it is the first that reports
             made = error
         by_rank = []
         for result in _from_every_rank(engine, made):
-            if isinstance(result, InputError):
+            if isinstance(result, Exception):
                 raise result
             by_rank.append(iter(result))
         return [next(by_rank[place % engine.workers]) for place in range(len(prompts)) for _ in range(count)]
@@ -261,7 +261,7 @@ def _answer_calls(environment: Environment, active: dict[int, Trajectory]) -> bo
         trajectory.transcript.append({"role": "assistant", "text": trajectory.replies[-1]})
         functions = [call["function"] for call in message.get("tool_calls", ())]
         calls += [(episode, function["name"], function["arguments"]) for function in functions]
-        if "<tool_call>" in message["content"] and not trajectory.truncated:
+        if has_broken_call(message) and not trajectory.truncated:
             malformed.append(trajectory)
     results = environment.call_tools(calls) if calls else []
     if results is None:

@@ -61,6 +61,7 @@ class Environment:
         self._rows: Sequence[Row] = ()
         code.load(self._spec, "class", seconds, _CHOICES)
         self._described = self._call(child.describe_environments, self._spec)
+        code.restart()  # describing tools imports transformers, and with it hundreds of megabytes
         self.has_reward = any(has_reward for _, has_reward in self._described.values())
 
     def tools(self, row: Row) -> list[dict[str, Any]]:
@@ -81,8 +82,6 @@ class Environment:
         try:
             return self._code.call(child.call_tools, calls, self._config.tool_timeout, self._config.max_tool_output)
         except Lost as lost:
-            if self._code.should_stop():
-                raise self._explained(lost) from None
             log.warning("%s", self._explained(lost, "This step's rollouts end here, without a reward."))
             return None
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from workbench.errors import InputError
+from workbench.errors import Failure, InputError
 from workbench.subprocesses import Subprocess, SubprocessStopped
 from workbench.training.user_code import child
 from workbench.training.user_code.child import Fault, Running
@@ -29,6 +29,10 @@ class Lost(Fault):
     """The subprocess has ended, and with it all that the user's code held."""
 
     fix = "Repair it. If it is only slow, raise --reward-timeout."
+
+
+class Abandoned(Failure):
+    """The run was asked to stop while the user's code hung, and has given up waiting for it."""
 
 
 class UserCode:
@@ -54,16 +58,20 @@ class UserCode:
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Run a function of `child.py`. Raises `Fault` if the user's code fails, and `Lost` if it hangs or crashes."""
-        self.running, done, verdict = None, threading.Event(), list[str]()
+        self.running, done, verdict = None, threading.Event(), list[Failure]()
         watcher = threading.Thread(target=self._watch, args=(done, verdict), daemon=True)
         watcher.start()
         try:
             return self._subprocess.call(function, *arguments, on_progress=self._hear)
         except SubprocessStopped:
-            raise Lost(verdict[0] if verdict else "ended its process") from None
+            raise (verdict[0] if verdict else Lost("ended its process")) from None
         finally:
             done.set()
             watcher.join()
+
+    def restart(self) -> None:
+        """End the subprocess. The next call starts another."""
+        self._subprocess.close()
 
     def _hear(self, message: Any) -> None:
         if isinstance(message, Running):
@@ -71,16 +79,16 @@ class UserCode:
         else:
             sys.stdout.write(message)  # from here it reaches the run's log
 
-    def _watch(self, done: threading.Event, verdict: list[str]) -> None:
+    def _watch(self, done: threading.Event, verdict: list[Failure]) -> None:
         named = None
         while not verdict and not done.wait(_POLL_SECONDS):
             if not (running := self.running):
                 continue
             seconds = time.monotonic() - self._since
             if seconds > running.seconds:
-                verdict.append(f"did not finish within {running.seconds:g} s")
+                verdict.append(Lost(f"did not finish within {running.seconds:g} s"))
             elif seconds > _STOP_SECONDS and self.should_stop():
-                verdict.append(f"had not finished after {seconds:.0f} s, when the run was stopped")
+                verdict.append(Abandoned(f"Stopped after waiting {seconds:.0f} s for {running.what}."))
             elif seconds > _SLOW_SECONDS and named is not running:
                 named = running
                 log.warning("Still waiting for %s, after %d s.", running.what, seconds)

@@ -86,7 +86,7 @@ def describe_environments(spec: str, seconds: float, on_progress: Send) -> dict[
         from transformers.utils import get_json_schema
 
         for name, factory in _factories(spec).items():
-            _pools[name] = [instance := factory()]
+            instance = factory()
             if not callable(getattr(instance, "reset", None)):
                 raise Fault("has no `reset` method")
             described[name] = list(map(get_json_schema, _tools(instance).values())), hasattr(instance, "get_reward")
