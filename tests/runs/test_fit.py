@@ -49,9 +49,10 @@ def test_advice_needs_no_weights(large):
 @pytest.mark.parametrize(
     ("settings", "first_change"),
     [
-        ({"memory_limit": 30, "recompute": "none"}, {"recompute": "auto"}),
+        ({"memory_limit": 30, "recompute": "none", "packing": "off"}, {"recompute": "auto"}),
         ({"memory_limit": 5.5, "max_length": 1024}, {"bits": 8}),
         ({"memory_limit": 30, "method": "full"}, {"method": "lora"}),
+        ({"memory_limit": 3.2, "max_length": 1024, "bits": 4}, {"quantize_embeddings": True}),
         ({"memory_limit": 4.5}, {"bits": 4}),
     ],
 )

@@ -20,13 +20,16 @@ from workbench.models import length_limit, model_config, model_folder
 from workbench.models.architecture import Architecture
 from workbench.models.rope import rope_factor, scaled_config
 from workbench.models.support import engine_for, require_usable
+from workbench.progress import OnProgress, ignore
 
 log = logging.getLogger(__name__)
 
 _CLASSES = {"mlx": "workbench.engines.mlx.engine:MlxEngine", "torch": "workbench.engines.torch.engine:TorchEngine"}
 
 
-def load_engine(config: EngineConfig, *, longest: int | None = None, reserved: int = 0) -> Engine:
+def load_engine(
+    config: EngineConfig, *, longest: int | None = None, reserved: int = 0, on_progress: OnProgress = ignore
+) -> Engine:
     """An engine ready to train on sequences of up to `longest` tokens, leaving `reserved` bytes to another model."""
     config = _resolve(config)
     start = Path(config.start_from).expanduser() if config.start_from else None
@@ -48,7 +51,7 @@ def load_engine(config: EngineConfig, *, longest: int | None = None, reserved: i
         engine = _load(config.replace(model=str(start.absolute())) if start else config)
         adapter = new_adapter(engine.linear_layers(), engine.config, engine.architecture.family)
         engine.attach(_mergeable(adapter, engine))
-    engine.reserved = reserved
+    engine.reserved, engine.on_progress = reserved, on_progress
     engine.prepare(longest or length_limit(config), trains=True)
     return engine
 
@@ -66,7 +69,18 @@ def load_for_inference(source: str | Path, engine: str = "auto", dtype: str = "a
         engine = trained.engine
     elif trained.bits and choose_engine(engine) != trained.engine:
         log.warning("This run was trained on %s's quantized weights, which round differently.", trained.engine)
-    kept = ("max_length", "rope_scaling", "rope_factor", "seed", "method", "rank", "alpha", "bits", "from_scratch")
+    kept: tuple[str, ...] = (
+        "max_length",
+        "rope_scaling",
+        "rope_factor",
+        "seed",
+        "method",
+        "rank",
+        "alpha",
+        "bits",
+        "from_scratch",
+    )
+    kept += ("quantize_embeddings",)
     values = {name: getattr(trained, name) for name in kept} | {"engine": engine, "dtype": dtype}
     config = EngineConfig.from_dict(values | {"model": model or trained.model})
     if adapter is None:

@@ -190,6 +190,10 @@ class BaseEngine(ABC):
     def make_packs(self, examples: Sequence[Example], whole: bool = True) -> list[Pack]:
         return plan_packs(self.plan, examples, whole)
 
+    def planned_peak(self, pack: Pack) -> int:
+        tree = Tree.of(pack)
+        return self.plan.peak(tree.longest) if self.plan.plain else choose_route(self.plan, tree).peak
+
     def score(self, pack: Pack, reference: bool = False) -> Scores:
         if reference and self.load_reference:
             return self._reference_model.score(pack)

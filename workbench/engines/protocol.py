@@ -86,6 +86,9 @@ class Engine(Protocol):
     def make_packs(self, examples: Sequence[Example], whole: bool = True) -> list[Pack]:
         """As few packs as will fit, usually one. Unless `whole`, an example's sequences may go to different ones."""
 
+    def planned_peak(self, pack: Pack) -> int:
+        """The bytes that training on it is expected to take."""
+
     def score(self, pack: Pack, reference: bool = False) -> Scores:
         """The reference is the model as it was at the start: the base model, or with the `start_from` adapter."""
 

@@ -1,5 +1,6 @@
 """Trying a run's heaviest step for real, to measure its memory and time."""
 
+import functools
 import heapq
 import math
 import statistics
@@ -101,17 +102,20 @@ def dry_run(config: TrainConfig, on_progress: OnProgress = ignore) -> Measured:
 
 
 def _survey(trainer: "Trainer") -> tuple[int, int, int, int]:
-    """The step with the largest pack, a step of about the mean size, the longest sequence, and that pack's tokens."""
+    """The heaviest step, a step of about the mean size, the longest sequence, and the heaviest step's tokens."""
     held, longest = {}, {}
     looked_at = max(2000, batches_per_epoch(trainer.config, len(trainer.train)))
     for step in range(trainer.steps, 0, -1)[:looked_at]:
         lengths = [len(sequence) for example in trainer.examples(step) for sequence in example.sequences]
         held[step], longest[step] = sum(lengths), max(lengths)
 
-    def largest_pack(step: int) -> int:
+    @functools.cache
+    def demand(step: int) -> tuple[int, int]:
+        """The peak that the plan expects, and the tokens of the largest pack."""
         packs = Batch(trainer.engine, trainer.examples(step), trainer.objective.whole).packs
-        return max([longest[step], *(len(pack.tokens) for pack in packs if trainer.config.packing != "off")])
+        tokens = max([longest[step], *(len(pack.tokens) for pack in packs if trainer.config.packing != "off")])
+        return max(map(trainer.engine.planned_peak, packs), default=0), tokens
 
     candidates = [max(longest, key=longest.__getitem__), *heapq.nlargest(16, held, key=held.__getitem__)]
-    heaviest, mean = max(candidates, key=largest_pack), statistics.fmean(held.values())
-    return heaviest, min(held, key=lambda step: abs(held[step] - mean)), max(longest.values()), largest_pack(heaviest)
+    heaviest, mean = max(candidates, key=demand), statistics.fmean(held.values())
+    return heaviest, min(held, key=lambda step: abs(held[step] - mean)), max(longest.values()), demand(heaviest)[1]

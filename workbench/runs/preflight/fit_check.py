@@ -22,7 +22,14 @@ from workbench.runs.store.folder import runs_folder
 
 _LENGTH_STEP = 128
 # Left to the planner, these change no result.
-_PLANNED = {"recompute": "auto", "pack_tokens": None, "block_size": None, "chunk_size": None, "loss_chunk": None}
+_PLANNED: dict[str, Any] = {
+    "recompute": "auto",
+    "offload": True,
+    "pack_tokens": None,
+    "block_size": None,
+    "chunk_size": None,
+    "loss_chunk": None,
+}
 
 
 @dataclass(frozen=True)
@@ -32,8 +39,14 @@ class Remedy:
     memory: int
 
     def __str__(self) -> str:
-        flags = (f"{flag(name)} {value}" if value else f"no {flag(name)}" for name, value in self.changes.items())
-        return f"{self.label} ({', '.join(flags)}): about {units.size(self.memory)}"
+        flags = ", ".join(_as_flag(name, value) for name, value in self.changes.items())
+        return f"{self.label} ({flags}): about {units.size(self.memory)}"
+
+
+def _as_flag(name: str, value: Any) -> str:
+    if value is True:
+        return flag(name)
+    return f"{flag(name)} {value}" if value else f"no {flag(name)}"
 
 
 @dataclass(frozen=True)
@@ -132,8 +145,10 @@ def remedies_within(config: TrainConfig, longest: int, limit: float) -> Iterator
     fewer = [] if config.from_scratch or quantized else [bits for bits in (8, 4) if bits < (config.bits or 16)]
     options += [remedy(f"Hold the model in {bits} bits", smaller | {"bits": bits}) for bits in fewer]
     shorter = shortened("Cut at {:,} tokens", lean)
-    if fewer and options[-1].memory > limit:
-        shorter += shortened("4 bits, and cut at {:,} tokens", smaller | {"bits": 4})
+    four_bits = smaller | {"bits": 4}
+    if not (config.from_scratch or quantized) and remedy("", four_bits).memory > limit:
+        options.append(remedy("4 bits for the embedding and head too", four_bits | {"quantize_embeddings": True}))
+        shorter += shortened("4 bits, and cut at {:,} tokens", four_bits) if fewer else []
     if config.workload.second_model and config.teacher_bits != 4:
         options.append(remedy("Hold the teacher in 4 bits", lean | {"teacher_bits": 4}))
     yield from (option for option in options + shorter if option.memory <= limit)
@@ -147,6 +162,6 @@ def _disk(config: TrainConfig, folder: Path, trainable: int) -> tuple[int, int]:
     existing = next(path for path in (folder, *folder.parents) if path.exists())
     model = model_folder(config.model, weights=False)
     if not (config.from_scratch or any(model.glob("*.safetensors"))) and model.stat().st_dev == existing.stat().st_dev:
-        whole = _estimate(config.replace(method="full", bits=None), _LENGTH_STEP)
+        whole = _estimate(config.replace(method="full", bits=None, quantize_embeddings=False), _LENGTH_STEP)
         needed += whole.trainable_parameters * (whole.plan.architecture.bits or 16) // 8
     return needed, shutil.disk_usage(existing).free
