@@ -140,7 +140,10 @@ class Plan:
         # The running layer's kernel holds each key's and value's gradient once for each query head.
         at_once = min(depth, MOST_ANCESTORS_AT_ONCE) if self.config.engine == "torch" else depth
         widest = max((layer.attention_width for layer in layers if layer.key_value_width), default=0)
-        return dataclasses.replace(self, ancestor_bytes=stacks + recurrent + at_once * widest * size // 2)
+        plan = dataclasses.replace(self, ancestor_bytes=stacks + recurrent + at_once * widest * size // 2)
+        # Slow to work out, and the same for each of the many routes that are compared.
+        vars(plan).update({name: getattr(self, name) for name in ("_fixed_bytes", "trainable_parameters")})
+        return plan
 
     def leaner(self) -> "tuple[Plan, str] | None":
         """The next plan to try after running out of memory, and what it changes."""
@@ -226,7 +229,7 @@ class Plan:
     @functools.cached_property
     def _fixed_bytes(self) -> float:
         embedding = self.architecture.vocabulary * self.architecture.hidden * _number_size(self.config)
-        return self._resident_bytes + self.ancestor_bytes - (embedding if self.offloads_embedding else 0)
+        return self._resident_bytes - (embedding if self.offloads_embedding else 0)
 
     @functools.cached_property
     def _resident_bytes(self) -> float:
@@ -260,8 +263,11 @@ class Plan:
         if "offload" in modes:  # one input on its way to or from main memory
             kept += shape.hidden
         last = config.layers if config.vision == "frozen" else None
+        numbers: dict[tuple[object, ...], tuple[float, float]] = {}  # most layers are alike
         for layer, mode in list(zip(shape.layers, modes, strict=True))[-(last or len(modes)) :]:
-            more_kept, working = self._layer_numbers(layer, mode, tokens)
+            if (key := (layer.kind, layer.attention_width, layer.mlp_width, mode)) not in numbers:
+                numbers[key] = self._layer_numbers(layer, mode, tokens)
+            more_kept, working = numbers[key]
             kept += more_kept
             # By a layer's turn in the backward pass, those above it have freed what they kept.
             layers = max(layers, (tokens * kept * habits.kept + working) * size)
@@ -271,7 +277,7 @@ class Plan:
         language = max(layers, tokens * kept * size * habits.kept + loss)
         # A checkpoint copies the weights and both moments to main memory, which only an NVIDIA card doesn't share.
         saving = 0 if this_machine().device == "cuda" else habits.saving * self.trainable_parameters
-        return int(self._fixed_bytes + max(language, tower, saving - self.ancestor_bytes))
+        return int(self._fixed_bytes + max(self.ancestor_bytes + max(language, tower), saving))
 
     def _layer_numbers(self, layer: LayerShape, mode: Recomputed, tokens: int) -> tuple[float, float]:
         """What a layer keeps of each token for its backward pass, and what it needs in all while that runs."""
