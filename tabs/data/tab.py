@@ -68,7 +68,7 @@ class _DataTab:
         self.new_source = NewSource(self.page)
         self.reading = Reading(form)
         with gr.Accordion("What is trained", open=False):
-            form.add("replies", "reasoning", "max_length", "image_size", "chat_template", "tool_format")
+            form.add("replies", "reasoning", "thinking", "max_length", "image_size", "chat_template", "tool_format")
             form.add("rope_scaling", "rope_factor")
         with gr.Accordion("Cleaning, mixing and validation", open=False):
             form.add("dedupe", "redact", "skip_bad_rows", "data_weights", "val_fraction", "val_data", "seed")

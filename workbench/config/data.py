@@ -51,6 +51,9 @@ class DataConfig(SourceConfig, ModelConfig):
     )
     replies: Literal["all", "last"] = setting("all", "Train every reply of a conversation, or only its last.")
     reasoning: Literal["keep", "drop"] = setting("keep", "Train replies with their reasoning, or without.")
+    thinking: Literal["auto", "on", "off"] = setting(
+        "auto", "Whether prompts ask for reasoning. Auto: if most rows have it, else as the template has it."
+    )
     dedupe: Literal["off", "exact", "near"] = setting("off", "Leave out exact duplicates, or near ones as well.")
     redact: bool = setting(False, "Replace keys, tokens, e-mail addresses and home paths with placeholders.")
     skip_bad_rows: bool = setting(

@@ -109,7 +109,7 @@ def assemble(
 
 def load_renderer(config: DataConfig, on_progress: OnProgress = ignore) -> Renderer:
     folder = models.model_folder(config.model, weights=False, on_progress=on_progress)
-    return Renderer.load(folder, config.chat_template, config.tool_format == "tags", config.image_size)
+    return Renderer.load(folder, config.chat_template, config.tool_format == "tags", config.image_size, config.thinking)
 
 
 def parts_of(config: DataConfig, part: str = "train") -> list[pipeline.Part]:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from workbench.data.images import embedded
 from workbench.data.records import BadRow
+from workbench.data.schemas.messages import untrained
 from workbench.data.schemas.tools import definitions
 from workbench.data.sources.library import append_row
 from workbench.errors import InputError
@@ -87,11 +88,6 @@ def before_last_reply(messages: list[Message]) -> list[Message]:
     return messages[: replies[-1]]
 
 
-def as_context(messages: list[Message]) -> list[Message]:
-    """The messages, with their replies marked as not to be trained."""
-    return [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
-
-
 def save_correction(dataset: str, messages: list[Message], tools: Tools, corrected: str) -> Message:
     """Add the conversation to a dataset, with `corrected` in place of its last reply. Returns the new reply.
 
@@ -100,6 +96,6 @@ def save_correction(dataset: str, messages: list[Message], tools: Tools, correct
     if not corrected.strip():
         raise InputError("Corrected reply", "is empty", "Write what the model should have said.")
     reply = parse_reply(corrected, tools)
-    context = as_context(before_last_reply(messages))
+    context = untrained(before_last_reply(messages))
     append_row(dataset, {"messages": [*context, reply]} | ({"tools": tools} if tools else {}))
     return reply

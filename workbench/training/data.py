@@ -125,5 +125,5 @@ def _sequences(examples: Iterable[Example]) -> Iterator[TokenSequence]:
 def _start_renderer(config: TrainConfig) -> Renderer | None:
     """A run that goes on from another keeps the template which that one taught the model."""
     if config.start_from and not config.chat_template and (Path(config.start_from) / "chat_template.jinja").is_file():
-        return Renderer.load(config.start_from, None, config.tool_format == "tags", config.image_size)
+        return Renderer.load(config.start_from, None, config.tool_format == "tags", config.image_size, config.thinking)
     return None

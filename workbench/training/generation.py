@@ -32,8 +32,3 @@ def generate(engine: Engine, prompts: Sequence[Prompt], sampling: Sampling, refe
 def sampling_seed(*numbers: int) -> int:
     """A seed that follows from these numbers alone, such as a run's seed and its step."""
     return int(np.random.default_rng(numbers).integers(2**31))
-
-
-def without_stop(reply: list[int], stop_tokens: Sequence[int]) -> list[int]:
-    """The reply less its last token, if that is a stop token."""
-    return reply[:-1] if reply[-1] in stop_tokens else reply

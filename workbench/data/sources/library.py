@@ -101,20 +101,32 @@ def add_rows(name: str, parts: Mapping[str, Iterable[Row]], origin: str, replace
 
 def append_row(name: str, content: Mapping[str, Any]) -> Dataset:
     """Add one canonical row to a set's training data. A new name starts a new set."""
-    _check_name(name)
+    with _growing_set(name, "saved rows") as folder:
+        added = folder / "added.jsonl"
+        line = _line(dict(content), folder, name)
+        storage.write_text(added, ((added.read_bytes() if added.exists() else b"") + line).decode())
+    return _imported(folder)
+
+
+def put_row(name: str, key: str, content: Mapping[str, Any], origin: str) -> None:
+    """Keep a row in a file of its own, in place of any earlier row with this key. A new name starts a new set."""
+    with _growing_set(name, origin) as folder:
+        storage.write_text(folder / f"{key}.jsonl", _line(dict(content), folder, name).decode())
+
+
+@contextmanager
+def _growing_set(name: str, origin: str) -> Iterator[Path]:
+    check_name(name)
     _root().mkdir(parents=True, exist_ok=True)
     with FileLock(_root() / ".lock"):
         if not find(name):
-            with _new_set(name, "saved rows", replace=False):
+            with _new_set(name, origin, replace=False):
                 pass
-        added = _root() / name / "added.jsonl"
-        line = _line(dict(content), added.parent, name)
-        storage.write_text(added, ((added.read_bytes() if added.exists() else b"") + line).decode())
-    return _imported(_root() / name)
+        yield _root() / name
 
 
 def remove(name: str) -> None:
-    _check_name(name)
+    check_name(name)
     if not _is_imported(name):
         raise InputError(name, "is not an imported dataset", "Check the name.")
     shutil.rmtree(_root() / name)
@@ -122,7 +134,7 @@ def remove(name: str) -> None:
 
 @contextmanager
 def _new_set(name: str, origin: str, replace: bool) -> Iterator[Path]:
-    _check_name(name)
+    check_name(name)
     if (_root() / name).exists() and not replace:
         raise InputError(name, "a dataset of this name exists", "Choose another name, or remove that set first.")
     with storage.new_folder(_root() / name, replace) as folder:
@@ -130,7 +142,8 @@ def _new_set(name: str, origin: str, replace: bool) -> Iterator[Path]:
         storage.write_versioned(folder / _ABOUT, {"origin": origin}, FORMAT_VERSION)
 
 
-def _check_name(name: str) -> None:
+def check_name(name: str) -> None:
+    """Refuse a name under which no set can be kept."""
     if not _NAME.fullmatch(name) or len(name.encode()) > 240:
         raise InputError(repr(name), "can't name a dataset", "Use up to 80 letters, digits, spaces, dots and dashes.")
     if any(sample.name == name for sample in _samples()):

@@ -14,7 +14,7 @@ from workbench.runs.execution.stopping import ON_REQUEST
 from workbench.runs.store.checkpoints import prune_checkpoints, write_checkpoint
 from workbench.runs.store.folder import Run
 from workbench.training.data import sample_prompts
-from workbench.training.generation import generate, without_stop
+from workbench.training.generation import generate
 from workbench.training.loop import Diverged, Metrics, Trainer
 
 log = logging.getLogger(__name__)
@@ -110,7 +110,7 @@ class Recorder:
         config, renderer = self._trainer.config, self._data.renderer
         sampling = Sampling(config.max_new_tokens, stop_tokens=tuple(renderer.stop_tokens))
         replies = generate(self._trainer.engine, self._prompts, sampling)
-        for text, tokens in zip(config.sample_prompt, replies, strict=True):
-            reply = renderer.decode(without_stop(tokens, sampling.stop_tokens))
+        for text, prompt, tokens in zip(config.sample_prompt, self._prompts, replies, strict=True):
+            reply = renderer.decode_reply(prompt, tokens)
             self._run.samples_journal.append({"step": self._trainer.step, "prompt": text, "reply": reply})
             log.info("%r → %r", text, reply)

@@ -61,3 +61,16 @@ def openai_item(item: Object, notes: Notes) -> list[Object] | None:
 def openai_namespace(tool: Object, notes: Notes) -> list[Object] | None:
     """A call names its namespace apart from its function, so the functions keep their own names."""
     return list(tool["tools"]) if tool.get("type") == "namespace" else None
+
+
+@rewrites("tool", "type")
+def openai_custom_tool(tool: Object, notes: Notes) -> list[Object] | None:
+    """A tool that takes free text becomes a function of one string. Its grammar, if any, describes that string."""
+    if tool["type"] != "custom" or "input_schema" in tool:  # Anthropic calls its ordinary tools so
+        return None
+    custom = tool.get("custom") or tool
+    text_format = custom.get("format") or {}
+    grammar = (text_format.get("grammar") or text_format).get("definition")
+    described = f"Text in this grammar:\n{grammar}" if grammar else "Free text"
+    schema = {"type": "object", "properties": {"input": {"type": "string", "description": described}}}
+    return [without(custom, "type", "format") | {"parameters": schema | {"required": ["input"]}}]
