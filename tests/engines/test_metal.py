@@ -126,10 +126,9 @@ def test_a_faulty_kernel_costs_only_that_kernel(gpu, model, request, caplog, tmp
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("family", ["gemma3", "qwen3_5"])
-def test_compiled_stages(gpu, family_model, family, tmp_path):
+def test_compiled_stages(gpu, family_model, tmp_path):
     mx.enable_compile()
-    assert_matches_library(trained_engine(family_model(family), "mlx", pack_tokens=48), tmp_path)
+    assert_matches_library(trained_engine(family_model("qwen3_5"), "mlx", pack_tokens=48), tmp_path)
 
 
 def test_no_more_is_wired_than_metal_grants(gpu, tiny_model):

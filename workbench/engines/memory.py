@@ -17,7 +17,7 @@ from workbench.models.architecture import Architecture, LayerShape
 # What a layer computes again in the backward pass (gradient checkpointing). "offload" is "all", with the layer's input
 # waiting in main memory.
 Recomputed = Literal["none", "attention", "mlp", "all", "offload"]
-DEPTH_FIRST_ENGINES: tuple[str, ...] = ("torch",)
+DEPTH_FIRST_ENGINES: tuple[str, ...] = ("torch", "mlx")
 LEAST_CHUNK = 256
 MOST_ANCESTORS_AT_ONCE = 8192  # in one call of an attention kernel on PyTorch
 _PLANNED_SHARE = 0.95  # of the limit, since the estimate may be a little low

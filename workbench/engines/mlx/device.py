@@ -3,7 +3,6 @@
 from typing import Any, Literal
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
 
 from workbench.config.engine import EngineConfig
 from workbench.errors import OutOfMemory
@@ -52,18 +51,17 @@ class Pacer:
     whole pass at once."""
 
     def __init__(self) -> None:
-        self._running: Any = ()
+        self._running: list[mx.array] = []
         self._pending = 0.0
         self._earlier_peak = mx.get_peak_memory()
 
     def __call__(self, *arrays: Any) -> None:
         """Start on these arrays and wait for those before, so that a GPU has work while Python builds the next."""
-        mx.async_eval(arrays)
-        if KIND == "cpu":
-            mx.eval(arrays)
-        else:
-            mx.eval(self._running)
-            self._running = tree_flatten(arrays)  # a copy, since the caller may go on to change its lists
+        # All arrays of one evaluation become ready together. Holding on to the caller's would prevent updates in place.
+        marker = mx.zeros(1)
+        mx.async_eval(arrays, marker)
+        mx.eval(marker if KIND == "cpu" else self._running)
+        self._running = [marker]
         self._pending = 0
         self.check_memory()
 

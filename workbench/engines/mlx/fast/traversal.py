@@ -183,31 +183,37 @@ class _Pass:
 
     def _backward_layer(self, index: int, grad_output: mx.array) -> mx.array:
         """x reaches the output through `finish` and through `project`, so its gradient is the sum of the two."""
-        _, project, finish = self._staged.layers[index]
+        project = self._staged.layers[index].project
         layout, mixer, kept = self._layout, self._mixers[index], self._kept.pop()
         if kept.mixed is None:
             self._mix(index, kept, record=True)
+            self._pace_if_long(kept.projected, kept.project_tape, kept.mixed)
 
-        chunks = []
-        for call, grad_chunk in zip(self._finish_calls(index, kept), self._chunks(grad_output), strict=True):
-            grad_inputs, sums = finish.backward(call, kept.finish_tapes.pop(0), [grad_chunk])
-            chunks.append(grad_inputs)
-            self._pace(grad_inputs, sums)
-        grad_inputs = [mx.concatenate(list(parts)) for parts in zip(*chunks, strict=True)]
-        del chunks
-        if self._is_last(index):
-            grad_inputs = [_scatter(grad, layout.wanted, len(kept.x)) for grad in grad_inputs]
-        grad_residual, grad_mixed, *grad_gates = grad_inputs
-
+        grad_residual, grad_mixed, *grad_gates = self._backward_finish(index, kept, grad_output)
         grad_projected = mixer.backward(
             layout, self._blocks(index), kept.projected[:MIXER_INPUTS], kept.mixed, kept.mixer_saved, grad_mixed
         )
+        kept.projected, kept.mixed, kept.mixer_saved = [], None, None
+        del grad_mixed
+        self._pace_if_long(grad_projected, grad_residual, grad_gates, mixer.gradients)
         (grad_x,), sums = project.backward(
             self._project_call(index, kept), kept.project_tape, [*grad_projected, *grad_gates]
         )
         grad_x = grad_residual + grad_x
         self._pace(grad_x, sums, mixer.gradients)
         return grad_x
+
+    def _backward_finish(self, index: int, kept: _Kept, grad_output: mx.array) -> Arrays:
+        """The gradients of x, of the mixer's output and of any gates, with a row for each of the piece's tokens."""
+        finish, chunks = self._staged.layers[index].finish, []
+        for call, grad_chunk in zip(self._finish_calls(index, kept), self._chunks(grad_output), strict=True):
+            grad_inputs, sums = finish.backward(call, kept.finish_tapes.pop(0), [grad_chunk])
+            chunks.append(grad_inputs)
+            self._pace(grad_inputs, sums)
+        joined = [mx.concatenate(list(parts)) for parts in zip(*chunks, strict=True)]
+        if self._is_last(index):
+            return [_scatter(grad, self._layout.wanted, len(kept.x)) for grad in joined]
+        return joined
 
     def _backward_embedding(self, grad_x: mx.array) -> None:
         parts, optimizer = self._staged.parts, self._staged.optimizer
@@ -222,6 +228,11 @@ class _Pass:
         kept.projected, kept.project_tape = project.forward(self._project_call(index, kept), record)
         inputs = kept.projected[:MIXER_INPUTS]
         kept.mixed, kept.mixer_saved = self._mixers[index].forward(self._layout, self._blocks(index), inputs)
+
+    def _pace_if_long(self, *arrays: Any) -> None:
+        """Where the plan saves memory by chunks, the stages that take a whole piece don't overlap either."""
+        if len(self._layout.nodes) > self._chunk_size or self._layout.depth:
+            self._pace(*arrays)
 
     def _project_call(self, index: int, kept: _Kept) -> Call:
         return Call([kept.x], self._constants(self._staged.layers[index].layer), self._dropout_key(index, 0))

@@ -76,10 +76,18 @@ def multiply(layer: nn.Module, x: mx.array, weight: mx.array) -> mx.array:
     """`x` times the transposed weight of a linear or embedding layer."""
     if "scales" not in layer:
         return x @ weight.T
-    has_room = device.KIND == "cpu" or len(layer.weight) * x.shape[-1] <= MOST_UNPACKED
-    if has_room and x.size // x.shape[-1] >= UNPACK_FROM[device.KIND]:
+    if _is_better_unpacked(layer, x):
         return x @ unpacked(layer).astype(x.dtype).T
     return mx.quantized_matmul(x, layer.weight, layer.scales, layer.get("biases"), **_packing(layer))
+
+
+def _is_better_unpacked(layer: nn.Module, x: mx.array) -> bool:
+    if device.KIND != "cpu" and len(layer.weight) * x.shape[-1] > MOST_UNPACKED:
+        return False
+    # On CUDA each variant of the quantized product takes half a minute to compile, so only decoding uses it.
+    if device.KIND == "cuda" and x.shape[-2] > 1:
+        return True
+    return x.size // x.shape[-1] >= UNPACK_FROM[device.KIND]
 
 
 def unpacked(layer: nn.Module) -> mx.array:
