@@ -1,4 +1,5 @@
 import random
+from pathlib import Path
 
 from tests.reading.helpers import Read, assistant, call, chat, user
 from workbench.data.quality.duplicates import Duplicate, Finder
@@ -35,3 +36,26 @@ def test_the_known_duplicates_of_a_public_set(shared_data):
     finder = Finder()
     found = [finder.add(content) for content in Read(shared_data / "glaive_toolcall_en.json").good]
     assert sum(one.exact for one in found if one) == 35
+
+
+def test_an_instruction_that_rows_share_does_not_make_them_duplicates():
+    rows, finder = Read(Path(__file__).parent / "cases" / "data" / "triage.jsonl").good, Finder()
+    assert [finder.add(row) for row in rows] == [None] * 20
+    question, answer = (message["content"] for message in rows[10]["messages"])
+    assert finder.add(chat(question.upper() + "!", answer)) == Duplicate(10, exact=False)
+    as_texts = [{"text": "\n".join(message["content"] for message in row["messages"])} for row in rows]
+    assert not any(map(Finder().add, as_texts))
+
+
+def test_rows_with_different_answers_are_never_duplicates():
+    question = "What is the result of the long calculation that we have been talking about all of this afternoon?"
+    reply = {"prompt": [user(question)], "completion": [assistant("15")]}
+    rows = [chat(question, answer) for answer in ("15", "1.5", "-15")]
+    rows += [
+        reply | {"label": True},
+        reply | {"label": False},
+        *({"prompt": [user(question)], "answer": n} for n in (1, 2)),
+    ]
+    finder = Finder()
+    assert not any(map(finder.add, rows))
+    assert finder.add(chat(question.replace("long", "lengthy"), "15")) == Duplicate(0, exact=False)

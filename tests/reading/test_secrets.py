@@ -1,8 +1,10 @@
 import socket
+from pathlib import Path
 
 import pytest
 
-from tests.reading.helpers import assistant, call, user
+from benchmarks import redaction
+from tests.reading.helpers import Read, assistant, call, user
 from workbench.data.quality import secrets
 
 
@@ -80,3 +82,22 @@ def test_a_row_is_searched_everywhere_and_keeps_its_shape():
     assert secrets.kinds(given) == {"GitHub Token": 2, secrets.EMAIL: 1, secrets.PASSWORD: 1}
     assert secrets.redact(given) == row("[REDACTED]", "user@example.com", "[REDACTED]")
     assert given["messages"][0]["content"] == KEYS[1]
+
+
+def test_the_labelled_set_keeps_its_documented_recall_and_false_alarms():
+    scores = {name: redaction.score(snippets) for name, snippets in redaction.parts().items()}
+    found = {name: (score.secrets, len(score.missed), len(score.false_alarms)) for name, score in scores.items()}
+    assert found == {"first": (41, 1, 0), "second": (34, 2, 0)}
+
+
+def test_nothing_of_an_env_file_or_its_account_stays():
+    (row,) = Read(Path(__file__).parent / "cases" / "data" / "env_secrets.jsonl").good
+    lines = secrets.redact(row)["messages"][0]["content"].split("\n")
+    assert all(line.endswith(("=[REDACTED]", " [REDACTED]")) for line in lines[:9])
+    assert lines[9:] == [
+        "mysql -u root -p[REDACTED] shop",
+        "/home/user/shop/.env",
+        "drwxr-xr-x 3 user user 96 Nov 21 .",
+        "C:\\Users\\user\\shop",
+        "-Users-user-shop",
+    ]

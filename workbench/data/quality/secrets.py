@@ -1,4 +1,4 @@
-"""Keys, passwords, e-mail addresses and home paths in text. Nothing is ever checked over the network.
+"""Keys, passwords, e-mail addresses and accounts' names in text. Nothing is ever checked over the network.
 
 The rules for keys are detect-secrets', with a few that it lacks. They are slow, so they run only around long words.
 """
@@ -11,8 +11,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-EMAIL, HOME, PASSWORD = "e-mail address", "home path", "password or key"
-_STAND_INS = {EMAIL: "user@example.com", HOME: "user"}
+from workbench.data.quality import passwords, personal
+
+EMAIL, HOME, ACCOUNT, PASSWORD = "e-mail address", "home path", "account name", "password or key"
+_STAND_INS = {EMAIL: "user@example.com", HOME: personal.STAND_IN_NAME, ACCOUNT: personal.STAND_IN_NAME}
 _REDACTED = "[REDACTED]"
 
 _MORE_KEYS = {
@@ -37,17 +39,9 @@ _PRIVATE_KEY = re.compile(
     r"-{4,5} ?BEGIN [A-Z\d ]{0,30}PRIVATE KEY(?: BLOCK)? ?-{4,5}"
     r"(?:(?s:(?:(?!BEGIN ).){0,16000}?)END [A-Z\d ]{0,30}PRIVATE KEY(?: BLOCK)? ?-{4,5}|(?:(?:\s|\\n)+[\w+/=]{16,})+)"
 )
-_IN_URL = re.compile(r"://[^\s:/@]{0,200}:([^\s/@$<{\[*]{1,200})@")
-_NAMES = ("key", "token", "secret", "passw", "pwd")
-_NAME = r"(?:(?:api|access|secret|private|auth|client|account)[_-]?key|token|secret|passw(?:or)?d|pwd)"
-_ASSIGNED = re.compile(_NAME + r"""\\?["']?[ \t]{0,9}(?::=|=>|[:=])[ \t]{0,9}(\\?["']?)([^\s"'`,;&\\]{8,500})""")
-_SECRET_NAME = re.compile(f".*{_NAME}", re.IGNORECASE)
-_CODE = re.compile(r"[(\[{<]|^[$%/~.*]|^[A-Za-z_]\w*(\??\.[A-Za-z_]\w{0,24})+[)!]*$|^[A-Z\d]+(_[A-Z\d]+)+$")
-_DOMAIN = re.compile(r"@((?:[A-Za-z\d-]{1,63}\.){1,8}[A-Za-z]{2,24})(?![\w(-])")
-_MAILBOX = re.compile(r"(?<![\w.%+-])\w[\w.%+-]*$", re.ASCII)
-_NO_MAIL = re.compile(r"git@.*|.*[@.]example\.(com|org|net)|.*\.(png|jpe?g|gif|svg|webp|js|ts|css|json|service|T)")
-# Claude Code and pi name folders after the project's path, with dashes.
-_HOME = re.compile(r"(?:/Users/|/home/|:\\{1,4}Users\\{1,4})(\w(?:[\w.-]{0,62}\w)?)|/--?(?:Users|home)-(\w+)-")
+_LONGEST_REMEMBERED = 100  # a password that was found once is looked for in all of its row
+_MOST_ACCOUNTS = 50
+_ROLES = ("system", "user", "assistant", "tool")  # an account may be called so too
 
 
 @dataclass(frozen=True)
@@ -58,54 +52,102 @@ class Finding:
 
 
 def find(text: str) -> list[Finding]:
-    """In order, and without overlaps. Of a home path, the user's name is the finding."""
+    """In order, and without overlaps. Of a home path, the account's name is the finding."""
+    finders = {PASSWORD: passwords.find_passwords, EMAIL: personal.find_emails, HOME: personal.find_home_names}
+    return _merged([*_keys(text), *(Finding(kind, *span) for kind, spans in finders.items() for span in spans(text))])
+
+
+def _merged(candidates: list[Finding]) -> list[Finding]:
     findings: list[Finding] = []
-    candidates = [*_keys(text), *_passwords(text), *_personal(text)]
-    for one in sorted(candidates, key=lambda one: one.start):
-        if not findings or one.start >= findings[-1].end:
-            findings.append(one)
-        elif one.end > findings[-1].end and one.kind != EMAIL:
-            findings[-1] = Finding(findings[-1].kind, findings[-1].start, one.end)
+    for found in sorted(candidates, key=lambda found: found.start):
+        if not findings or found.start >= findings[-1].end:
+            findings.append(found)
+        elif found.end > findings[-1].end and found.kind != EMAIL:
+            findings[-1] = Finding(findings[-1].kind, findings[-1].start, found.end)
     return findings
+
+
+class Scanner:
+    """Finds and redacts in texts and rows. It remembers the accounts that it meets, whose names may recur."""
+
+    def __init__(self) -> None:
+        self._accounts: frozenset[str] = frozenset()
+
+    def learn(self, content: Any) -> set[str]:
+        """Note the accounts in a row. Returns its passwords, as far as they can be told from ordinary words."""
+        values, accounts = set(), set()
+
+        def note(text: str, name: str) -> str:
+            for found in _find_in(text, name):
+                value = text[found.start : found.end]
+                if found.kind == HOME:
+                    accounts.add(value)
+                elif found.kind == PASSWORD and _is_distinctive(value):
+                    values.add(value)
+            return text
+
+        _each_text(content, note)
+        if not accounts <= self._accounts:  # the row's own always count, however many a large dataset has
+            self._accounts = frozenset(accounts | self._accounts if len(self._accounts) < _MOST_ACCOUNTS else accounts)
+        return values
+
+    def redact(self, content: Any) -> tuple[Any, Counter[str]]:
+        """A copy of a text or a row with a stand-in for each finding, and how many there were of each kind."""
+        values, counts = self.learn(content), Counter[str]()
+        recurring = {ACCOUNT: personal.account_pattern(self._accounts)} if self._accounts else {}
+        if values:
+            either = "|".join(map(re.escape, sorted(values, key=len, reverse=True)))
+            recurring[PASSWORD] = re.compile(f"(?<![A-Za-z0-9])(?:{either})(?![A-Za-z0-9])")
+
+        def replace(text: str, name: str) -> str:
+            again = (
+                Finding(kind, *match.span()) for kind, known in recurring.items() for match in known.finditer(text)
+            )
+            pieces, position = [], 0
+            for found in _merged([*_find_in(text, name), *again]):
+                pieces += [text[position : found.start], _STAND_INS.get(found.kind, _REDACTED)]
+                position = found.end
+                counts[found.kind] += 1
+            return "".join(pieces) + text[position:]
+
+        return _each_text(content, replace), counts
+
+
+def _is_distinctive(password: str) -> bool:
+    is_word_or_number = password.isdigit() or (password.isalpha() and len(password) < 16)
+    return 6 <= len(password) <= _LONGEST_REMEMBERED and not is_word_or_number
 
 
 def kinds(content: Any) -> Counter[str]:
     """How many findings of each kind a text or a row has."""
-    counts: Counter[str] = Counter()
-
-    def count(text: str, findings: list[Finding]) -> str:
-        counts.update(one.kind for one in findings)
-        return text
-
-    _each_text(content, count)
-    return counts
+    return Scanner().redact(content)[1]
 
 
 def redact(content: Any) -> Any:
     """A copy of a text or a row with a stand-in for each finding."""
-
-    def replace(text: str, findings: list[Finding]) -> str:
-        pieces, position = [], 0
-        for one in findings:
-            pieces += [text[position : one.start], _STAND_INS.get(one.kind, _REDACTED)]
-            position = one.end
-        return "".join(pieces) + text[position:]
-
-    return _each_text(content, replace)
+    return Scanner().redact(content)[0]
 
 
-def _each_text(value: Any, change: Callable[[str, list[Finding]], str], name: str = "") -> Any:
+def _each_text(value: Any, change: Callable[[str, str], str], name: str = "") -> Any:
+    """`change` gets each text, with the key that it stands under."""
     if isinstance(value, dict):
         if value.keys() == {"type", "image"}:
             return value  # an image's path is never trained
-        return {_each_text(key, change): _each_text(one, change, key) for key, one in value.items()}
+        return {
+            key if key.isidentifier() else change(key, ""): item
+            if key == "role" and item in _ROLES
+            else _each_text(item, change, key)
+            for key, item in value.items()
+        }
     if isinstance(value, list):
-        return [_each_text(one, change) for one in value]
-    if not isinstance(value, str) or len(value) < 6:
-        return value
-    if 8 <= len(value) < 500 and _SECRET_NAME.fullmatch(name) and _is_secret(value, name, quoted=True):
-        return change(value, [Finding(PASSWORD, 0, len(value))])  # the argument of a tool call
-    return change(value, _find_repeated(value) if len(value) < 2**15 else find(value))
+        return [_each_text(item, change) for item in value]
+    return change(value, name) if isinstance(value, str) else value
+
+
+def _find_in(text: str, name: str) -> list[Finding]:
+    if len(text) < 500 and name != "content" and passwords.is_secret(name, text):  # the argument of a tool call
+        return [Finding(PASSWORD, 0, len(text))]
+    return _find_repeated(text) if len(text) < 2**15 else find(text)
 
 
 _find_repeated = functools.lru_cache(maxsize=1024)(find)  # rows share their system prompts and tools
@@ -150,37 +192,3 @@ def _key(kind: str, match: re.Match[str]) -> Finding | None:
     if text[start - 1 : start].isalnum() and text[start - 2 : start - 1] != "\\" and not text.endswith("bot", 0, start):
         return None  # by chance, inside a hash. Telegram's addresses have "bot" before the token.
     return Finding(kind, start, _REST_OF_KEY.match(text, end).end())  # type: ignore[union-attr]
-
-
-def _passwords(text: str) -> Iterator[Finding]:
-    if "://" in text:
-        yield from (Finding("password in a URL", *match.span(1)) for match in _IN_URL.finditer(text))
-    lower = text.encode("ascii", "replace").lower().decode()  # `str.lower` can change the length
-    if any(name in lower for name in _NAMES):
-        for match in _ASSIGNED.finditer(lower):
-            start, end = match.span(2)
-            if _is_secret(text[start:end], lower[match.start() : start], quoted=bool(match[1])):
-                yield Finding(PASSWORD, start, end)
-
-
-def _is_secret(value: str, name: str, quoted: bool) -> bool:
-    """A literal, as against a variable or a placeholder. Programs call many things a token, so those must be long."""
-    if _CODE.search(value) or " " in value or ("token" in name.lower() and len(value) < 16):
-        return False
-    has_digit = any(map(str.isdigit, value))
-    return (has_digit and not value.isdigit()) or (quoted and "passw" in name.lower() and "passw" not in value.lower())
-
-
-def _personal(text: str) -> Iterator[Finding]:
-    for match in _DOMAIN.finditer(text) if "@" in text else ():
-        if mailbox := _MAILBOX.search(text, max(0, match.start() - 64), match.start()):
-            escaped = text[mailbox.start() - 1 : mailbox.start() + 1] in ("\\n", "\\t")  # inside JSON
-            if not _NO_MAIL.fullmatch(text, mailbox.start() + escaped, match.end()):
-                yield Finding(EMAIL, mailbox.start() + escaped, match.end())
-    for match in _HOME.finditer(text) if "Users" in text or "home" in text else ():
-        group = 1 if match[1] else 2
-        in_address = match[0].startswith("/home") and re.search(
-            r"https?://\S*$", text[max(0, match.start() - 200) : match.start()]
-        )
-        if match[group] not in (_STAND_INS[HOME], "Shared", "Public") and not in_address:
-            yield Finding(HOME, *match.span(group))
