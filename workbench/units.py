@@ -10,6 +10,11 @@ def size(amount: float) -> str:
     return f"{amount / 2**10:.0f} KiB" if amount >= 2**10 else f"{amount:.0f} B"
 
 
+def counted(count: int, noun: str) -> str:
+    """Such as "1 row" or "1,200 rows"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
 def duration(seconds: float) -> str:
     if seconds < 90:
         return f"{seconds:.1f} s" if seconds < 10 else f"{seconds:.0f} s"

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from pathlib import Path
 
 import pytest
@@ -108,7 +109,7 @@ def test_images_are_seen_and_tell_rows_apart(sighted, tmp_path, engine_name):
     (tmp_path / "nothing.png").write_bytes((tmp_path / "good.png").read_bytes())
     (tmp_path / "city.png").write_bytes(image_bytes(9))
     good, swapped, new = evaluate(sighted, data=data, max_tokens=6, engine=engine_name).pairs
-    assert (good.tuned.checks, swapped.tuned.checks) == ({"exact_match": True}, {"exact_match": False})
+    assert (good.tuned.checks["exact_match"], swapped.tuned.checks["exact_match"]) == (True, False)
     assert swapped.tuned.reply == good.tuned.reply and good.tuned.loss < swapped.tuned.loss
     assert good.seen and not new.seen
     assert (good.question, [Path(one).name for one in good.images]) == ("What is it?", ["good.png"])
@@ -133,6 +134,7 @@ def test_bad_input_and_missing_training_data(taught, tmp_path):
         evaluate(taught, data=broken)
     assert not stored.stored(taught)
 
+    shutil.rmtree(taught.path / "prepared")
     taught.update_config(data=tmp_path / "gone.jsonl")
     evaluation = evaluate(taught, data=broken, skip_bad_rows=True, generate=False)
     assert any("can't be read" in warning for warning in evaluation.warnings)

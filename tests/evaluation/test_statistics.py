@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from workbench.evaluation.report import verdict
-from workbench.evaluation.result import Outcome
+from workbench.evaluation.result import METRICS, Outcome
 from workbench.evaluation.statistics import compare
 
 
@@ -26,11 +26,11 @@ def test_the_interval_is_that_of_the_paired_differences():
     measurement, differences = matches(base, tuned), tuned.astype(float) - base
     margin = 1.96 * differences.std() / 20
     assert measurement.interval == pytest.approx((differences.mean() - margin, differences.mean() + margin), abs=0.005)
-    assert verdict("exact_match", measurement) == "better" and verdict("loss", measurement) == "worse"
+    assert verdict(METRICS["exact_match"], measurement) == "better" and verdict(METRICS["loss"], measurement) == "worse"
 
 
 def test_repeating_replies_within_a_row_adds_no_confidence():
     base, tuned = [0, 0, 0, 1, 1, 1, 0, 1], [1, 1, 0, 0, 1, 1, 0, 1]
     once, repeated = matches(base, tuned), matches(base * 50, tuned * 50, list(range(8)) * 50)
     assert repeated.interval == once.interval
-    assert verdict("exact_match", repeated) == "unclear"
+    assert verdict(METRICS["exact_match"], repeated) == "unclear"

@@ -24,6 +24,7 @@ COMMANDS = {
     "sweep": "search for good settings",
     "chat": "talk to a run or a model",
     "eval": "measure a run against its base model",
+    "predict": "answer each row of a file",
     "export": "write a verified export",
     "push": "upload to the Hugging Face Hub",
     "serve": "serve a run with OpenAI's chat API",

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 
 from workbench import legacy
-from workbench.cli import data_text
+from workbench.cli import data_generate, data_text
 from workbench.cli.flags import add_settings, given_settings
 from workbench.config.data import DataConfig
 from workbench.config.settings import describe
@@ -49,6 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     keep = add("import", _import, "keep the canonical rows under a name", _READING)
     keep.add_argument("--name", help="Default: from the source's name.")
     keep.add_argument("--replace", action="store_true", help="Replace a set of that name.")
+    data_generate.add_arguments(add("generate", data_generate.run, "have a teacher write a dataset"))
     sets = add("list", _list, "list the imported sets and the samples")
     add("remove", lambda arguments: library.remove(arguments.name), "remove an imported set").add_argument("name")
     for command in (inspect, show, sets):
@@ -74,7 +75,7 @@ def _config_with_model(arguments: argparse.Namespace) -> DataConfig:
 def _convert(arguments: argparse.Namespace) -> None:
     with ProgressBar() as on_progress:
         for row in cleaning.clean_rows(_config(arguments), "train", _warn, on_progress):
-            line = json.dumps(images.written(row.content), ensure_ascii=False)
+            line = json.dumps(images.written(row.marked_content), ensure_ascii=False)
             sys.stdout.buffer.write(line.encode(errors="backslashreplace") + b"\n")
     sys.stdout.buffer.flush()
 

@@ -25,7 +25,7 @@ def read_config(file: str | Path, local_files: bool = True) -> LoadedConfig:
     """
     path = Path(file)
     is_yaml = path.suffix.lower() in (".yaml", ".yml")
-    values = _read_yaml(path) if is_yaml else read_json_object(path)
+    values = read_yaml(path) if is_yaml else read_json_object(path)
     foreign_keys = set() if "format_version" in values else values.keys() - describe(TrainConfig).keys()
     for tool in TOOLS:
         if foreign_keys & tool.MARKS:
@@ -39,7 +39,8 @@ def read_config(file: str | Path, local_files: bool = True) -> LoadedConfig:
     return LoadedConfig(TrainConfig.from_dict(values, where=path), [])
 
 
-def _read_yaml(path: Path) -> dict[str, Any]:
+def read_yaml(path: Path) -> dict[str, Any]:
+    """A mapping whose values are all text, lists and mappings."""
     try:
         # Every setting parses its own text, and YAML's guesses would turn `packing: off` into false.
         content = yaml.load(path.read_bytes(), yaml.BaseLoader)

@@ -16,6 +16,12 @@ class Row:
     where: str  # such as "chats.jsonl, line 12"
     group: str | None = None  # rows of one group, such as one agent log, stay on one side of the validation split
     weight: float = 1.0  # how often an epoch holds it, where a mix was kept as one dataset
+    metadata: dict[str, Any] | None = None  # of a row that a teacher wrote: which one, and from what
+
+    @property
+    def marked_content(self) -> dict[str, Any]:
+        """The content as it is written to a file, where a model-written row stays marked as such."""
+        return self.content | {"metadata": self.metadata} if self.metadata else self.content
 
 
 @dataclass(frozen=True)

@@ -1,95 +1,75 @@
 """Compare a tuned model with its base, or with any other."""
 
 import gc
-import os
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from workbench.config.data import DataConfig
 from workbench.config.evaluation import EvalConfig
-from workbench.config.settings import describe
-from workbench.config.source import SourceConfig
-from workbench.data import sources
-from workbench.data.cache import Cache, Examples
-from workbench.data.prepare import prepare
-from workbench.data.render import Renderer
+from workbench.data.records import excerpt
 from workbench.errors import InputError
 from workbench.evaluation import stored
-from workbench.evaluation.cases import Case, choose_cases
+from workbench.evaluation.benchmark import Benchmarks, Score, compare_scores
+from workbench.evaluation.cases import Case
+from workbench.evaluation.held_out import HeldOut, data_config, held_out
+from workbench.evaluation.judge import judge_pairs
+from workbench.evaluation.labels import plain_label
 from workbench.evaluation.measure import Measurer
-from workbench.evaluation.overlap import seen_rows
-from workbench.evaluation.report import counted
-from workbench.evaluation.result import Evaluation, Measurement, Pair
-from workbench.evaluation.statistics import compare
+from workbench.evaluation.result import SIDES, Evaluation, Measurement, Outcome, Pair
+from workbench.evaluation.statistics import compare, compare_macro_f1
 from workbench.inference.model import Model, base_model, load_renderer
 from workbench.inference.source import Source, find_source
 from workbench.progress import OnProgress, Progress, ignore
-from workbench.public_names import public_name
-from workbench.runs.execution.loading import training_data
 from workbench.runs.queue.device_lock import device_is_held, holding_device
 from workbench.runs.store.folder import Run
+from workbench.teacher import Teacher, open_teacher
+from workbench.units import counted
 
-_AS_TRAINED = ("max_length", "rope_scaling", "rope_factor", "image_size", "replies", "reasoning", "redact")
 _FEW_ROWS = 30
 _NOTABLE_FORGETTING = 0.1  # in loss, which is a tenth more perplexity
 _NOTABLE_CUT_OFF = 0.1
 
 
-def evaluate(source: str | Path | Run, *, on_progress: OnProgress = ignore, **settings: Any) -> Evaluation:
-    """`settings` are those of `EvalConfig`. A run keeps the result in its folder."""
+class _Measured(NamedTuple):
+    """All that was measured of one model."""
+
+    name: str
+    cases: dict[int, Outcome]
+    general_text: list[Outcome]
+    benchmarks: dict[str, Score]
+
+
+def evaluate(
+    source: str | Path | Run, *, on_progress: OnProgress = ignore, judge_key: str | None = None, **settings: Any
+) -> Evaluation:
+    """Measure a run, an adapter or a model. `settings` are those of `EvalConfig`. A run keeps the result in its folder.
+
+    `judge_key` is for a judge at an address, and defaults to WORKBENCH_TEACHER_KEY.
+    """
     config = EvalConfig.from_dict(settings)
     tuned, other = find_source(source), find_source(config.against) if config.against else None
-    weights, renderer, data = tuned.fingerprint(), load_renderer(tuned, config), _data_config(tuned, config)
+    # A mistyped name of a model, a task or a judge should show before the long wait.
     if other:
-        load_renderer(other, config.replace(base_model=None))  # a mistyped name should show before the long wait
+        load_renderer(other, config.replace(base_model=None))
     elif not base_model(tuned, config):
         raise InputError(tuned.name, "is not a run or adapter, so it has no base model", "Give another with --against.")
-    examples, data_name = _held_out(tuned, data, renderer, on_progress)
-    cases, complete = choose_cases(examples, renderer, config.limit, config.seed)
-    warnings = [] if complete else [f"The data holds more replies: this is a sample of {len(cases)} (see --limit)."]
-    warnings += _left_out(examples.cache) if config.data else []
-    seen = _seen(cases, examples, [tuned, other], warnings, on_progress)
-
-    model = Model(tuned, config, on_progress)
-    measurer = Measurer(model, False, config, data, on_progress)
-    after, general_after = measurer.measure(cases), measurer.general_text()
-    if other:
-        del model, measurer
-        gc.collect()  # so that two models are never held at once
-        model = Model(other, config.replace(base_model=None), on_progress)
-        if model.renderer.tokenizer.get_vocab() != renderer.tokenizer.get_vocab():
-            warnings.append("The two tokenizers differ, so metrics for each token, such as loss, can't be compared.")
-    measurer = Measurer(model, not other, config, data, on_progress)
-    before, general_before = measurer.measure(cases), measurer.general_text()
-
-    both = sorted(before.keys() & after.keys())
-    if not both:
-        raise InputError(data_name, "has no reply that both models can take", "Raise --max-length.")
-    if len(both) < len(cases):
-        warnings.append(f"{len(cases) - len(both)} cases are left out: they are too long, or a template refuses them.")
-    rows = [cases[index].number for index in both]
-    pairs = [
-        Pair(case.row.where, *case.shown(), before[index], after[index], case.number in seen, case.images())
-        for index, case in enumerate(cases)
-        if index in before and index in after
-    ]
-    metrics = compare([pair.base for pair in pairs], [pair.tuned for pair in pairs], rows)
-    metrics |= compare(general_before, general_after, range(len(general_after)))
-    evaluation = Evaluation(
-        base=measurer.name,
-        tuned=tuned.name,
-        data=data_name,
-        metrics=metrics,
-        warnings=[*warnings, *_doubts(pairs, len(set(rows)), metrics["general_loss"])],
-        pairs=pairs,
-        created=time.time(),
-        weights=weights,
-        against_base=not other,
+    weights, data, benchmarks = tuned.fingerprint(), held_out(tuned, other, config, on_progress), Benchmarks(config)
+    judging = (
+        open_teacher(config.judge, config, config.engine, judge_key, on_progress) if config.judge else nullcontext()
     )
-    if tuned.run:
-        stored.store(tuned.run, evaluation)
+    with judging as judge:
+        before, after = _measure_both(tuned, other, config, data, benchmarks, on_progress)
+        cases, evaluation = _compared(before, after, data, weights, against_base=not other)
+        if tuned.run:  # now, so that a judge that fails loses nothing
+            stored.store(tuned.run, evaluation)
+        if judge:
+            gc.collect()  # a local judge needs the models' memory
+            evaluation = _judged(evaluation, cases, judge)
+            if tuned.run:
+                stored.store(tuned.run, evaluation)
     return evaluation
 
 
@@ -101,63 +81,96 @@ def evaluate_in_turn(source: str, *, on_progress: OnProgress, **settings: Any) -
         return evaluate(source, on_progress=on_progress, **settings)
 
 
-def _data_config(tuned: Source, config: EvalConfig) -> DataConfig:
-    """The rows are read as `config` says, and become tokens as they did in training."""
-    trained = tuned.run.config if tuned.run else DataConfig(model=base_model(tuned, config) or tuned.location)
-    values = {name: getattr(trained, name) for name in _AS_TRAINED}
-    values |= {name: getattr(config, name) for name in (*describe(SourceConfig), "data", "skip_bad_rows")}
-    values |= {"max_length": config.max_length} if config.max_length else {}
-    return DataConfig.from_dict(values | {"model": config.base_model or trained.model, "val_fraction": 0})
-
-
-def _held_out(tuned: Source, data: DataConfig, renderer: Renderer, on_progress: OnProgress) -> tuple[Examples, str]:
-    if not data.data:
-        if not tuned.run or not (validation := training_data(tuned.run, on_progress).validation):
-            raise InputError(tuned.name, "has no validation data", "Give held-out data with --data.")
-        return validation, "its validation data"
-    source = data.data[0]
-    parts = [] if data.split else sources.parts(source, data)
-    part = next((part for part in ("test", "validation") if part in parts), "train")
-    name = public_name(str(Path(source).absolute()) if os.path.lexists(source) else source)
-    return prepare(data, on_progress, renderer, part).train, name if part == "train" else f"{name} ({part})"
-
-
-def _left_out(cache: Cache) -> Iterator[str]:
-    bad_kinds = {problem["kind"] for problem in cache.summary["problems"] if problem["bad"]}
-    if bad := sum(cache.summary["problem_counts"][kind] for kind in bad_kinds):
-        yield f"Skipped: {counted(bad, 'bad row')} ({', '.join(sorted(bad_kinds))})."
-    if unused := len(cache.rows) - len(set(cache.examples["row"])):
-        yield f"Left out: {counted(unused, 'row')} with no reply to measure within the length limit."
-
-
-def _seen(
-    cases: Sequence[Case],
-    examples: Examples,
-    models: Sequence[Source | None],
-    warnings: list[str],
+def _measure_both(
+    tuned: Source,
+    other: Source | None,
+    config: EvalConfig,
+    data: HeldOut,
+    benchmarks: Benchmarks,
     on_progress: OnProgress,
-) -> set[int]:
-    """The rows that either model was trained on. Adds to `warnings`."""
-    seen: set[int] = set()
-    for run in {model.run.path: model.run for model in models if model and model.run}.values():
-        try:
-            data = training_data(run, on_progress)
-        except InputError:
-            warnings.append(f"The training data of {run.name} can't be read, so these rows may have been in it.")
-            continue
-        # A long text is one row, of which training held some pieces out.
-        same_rows = data.cache.summary["digest"] == examples.cache.summary["digest"]
-        own_split = same_rows and not set(examples.indices) & set(data.train.indices)
-        rows = seen_rows([case for case in cases if not (own_split and case.text)], data.train, on_progress)
-        if rows:
-            count = f"{len(rows)} of the {len({case.number for case in cases})} rows"
-            warnings.append(f"{count} are in the training data of {run.name}, exactly or nearly, which flatters it.")
-        seen |= rows
-    return seen
+) -> tuple[_Measured, _Measured]:
+    """The base or the other model, and the tuned one."""
+
+    def measure(model: Model, base: bool) -> _Measured:
+        measurer = Measurer(model, base, config, data_config(tuned, config), on_progress)
+        cases = measurer.measure(data.cases)
+        return _Measured(measurer.name, cases, measurer.general_text(), benchmarks.score(measurer))
+
+    model = Model(tuned, config, on_progress)
+    after, tokenizer = measure(model, base=False), model.renderer.tokenizer
+    if other:
+        del model
+        gc.collect()  # so that two models are never held at once
+        model = Model(other, config.replace(base_model=None), on_progress)
+        if model.renderer.tokenizer.get_vocab() != tokenizer.get_vocab():
+            data.warnings.append(
+                "The two tokenizers differ, so metrics for each token, such as loss, can't be compared."
+            )
+    return measure(model, base=not other), after
 
 
-def _doubts(pairs: Sequence[Pair], rows: int, general: Measurement) -> Iterator[str]:
-    if rows < _FEW_ROWS:
+def _compared(
+    before: _Measured, after: _Measured, data: HeldOut, weights: str, against_base: bool
+) -> tuple[list[Case], Evaluation]:
+    """The cases that both models could take, and the evaluation, which has a pair for each."""
+    both = sorted(before.cases.keys() & after.cases.keys())
+    if data.cases and not both:
+        raise InputError(data.name, "has no reply that both models can take", "Raise --max-length.")
+    if left_out := len(data.cases) - len(both):
+        data.warnings.append(f"{left_out} cases are left out: they are too long, or a template refuses them.")
+    cases = [data.cases[index] for index in both]
+    pairs = [
+        Pair(
+            case.row.where,
+            *case.shown(),
+            before.cases[index],
+            after.cases[index],
+            case.number in data.seen,
+            case.images(),
+        )
+        for index, case in zip(both, cases, strict=True)
+    ]
+    for pair in pairs if data.labels else ():
+        for outcome in (pair.base, pair.tuned):
+            outcome.scores["accuracy"] = (float(plain_label(outcome.reply or "") == plain_label(pair.reference)), 1)
+    metrics = _case_metrics(cases, pairs)
+    metrics |= compare(before.general_text, after.general_text, range(len(after.general_text)))
+    evaluation = Evaluation(
+        before.name,
+        after.name,
+        data.name,
+        metrics,
+        data.warnings,
+        pairs,
+        time.time(),
+        weights,
+        against_base,
+        data.labels,
+    )
+    if data.labels:
+        metrics["macro_f1"] = compare_macro_f1(evaluation.confusion("base"), evaluation.confusion("tuned"))
+    for name, (metric, measurement) in compare_scores(before.benchmarks, after.benchmarks).items():
+        evaluation.benchmark_metrics[name], metrics[name] = metric, measurement
+    evaluation.warnings.extend(_doubts(evaluation, len({case.number for case in cases})))
+    return cases, evaluation
+
+
+def _judged(evaluation: Evaluation, cases: list[Case], judge: Teacher) -> Evaluation:
+    pairs, warnings = judge_pairs(judge, cases, evaluation.pairs)
+    metrics = evaluation.metrics | _case_metrics(cases, pairs)
+    return replace(evaluation, pairs=pairs, metrics=metrics, warnings=evaluation.warnings + warnings, judge=judge.name)
+
+
+def _case_metrics(cases: Sequence[Case], pairs: Sequence[Pair]) -> dict[str, Measurement]:
+    return compare([pair.base for pair in pairs], [pair.tuned for pair in pairs], [case.number for case in cases])
+
+
+def _doubts(evaluation: Evaluation, rows: int) -> Iterator[str]:
+    pairs, general = evaluation.pairs, evaluation.metrics["general_loss"]
+    for side in SIDES:
+        if (answer := evaluation.only_answer(side)) is not None:
+            yield f"{getattr(evaluation, side)} gives one answer to everything: {excerpt(answer)}."
+    if 0 < rows < _FEW_ROWS:
         yield f"With only {counted(rows, 'row')} of data, the intervals may be too narrow."
     base, tuned = sum(pair.base.cut_off for pair in pairs), sum(pair.tuned.cut_off for pair in pairs)
     if max(base, tuned) > _NOTABLE_CUT_OFF * len(pairs):

@@ -1,5 +1,6 @@
 """One model on the cases: how likely it finds the right replies, and whether its own are right."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -14,14 +15,16 @@ from workbench.data.tokenization.row_tokenizer import RowTokenizer, kind_of
 from workbench.engines.protocol import Sampling
 from workbench.errors import Failure, OutOfMemory
 from workbench.evaluation.cases import Case
+from workbench.evaluation.labels import plain_label
 from workbench.evaluation.result import Outcome
+from workbench.inference.batches import batches
 from workbench.inference.model import Model
 from workbench.paths import ASSETS
 from workbench.progress import OnProgress, Progress
 from workbench.replies import answers
 from workbench.training.generation import generate
 
-_BATCH_TOKENS = 32_768  # bounds the key-value cache of a batch
+_SHORT_ANSWER = 60  # characters
 _TEXT_TOKENS = 48  # enough to complete the ending of a text
 
 
@@ -42,7 +45,7 @@ class Measurer:
         examples = [
             Example(sequences, index) for index, case in enumerate(cases) if (sequences := self._sequences(case))
         ]
-        outcomes = self._score(examples, f"Scoring {self.name}")
+        outcomes = self.score(examples, f"Scoring {self.name}")
         if self.config.generate:
             prompts = {example.row: self._prompt(cases[example.row], example.sequences[0]) for example in examples}
             for index, reply, cut_off in self._generate({i: prompt for i, prompt in prompts.items() if prompt}, cases):
@@ -55,7 +58,7 @@ class Measurer:
         """On prose that has nothing to do with any task. A rise of this loss is forgetting."""
         paragraphs = (ASSETS / "general_text.txt").read_text(encoding="utf-8").strip().split("\n\n")
         examples = [Example(self._document(text, end=False), index) for index, text in enumerate(paragraphs)]
-        outcomes = self._score(examples, f"Checking {self.name} on general text")
+        outcomes = self.score(examples, f"Checking {self.name} on general text")
         return [Outcome({"general_loss": outcomes[index].scores["loss"]}) for index in range(len(examples))]
 
     @property
@@ -81,7 +84,8 @@ class Measurer:
         start, ending = case.halves()
         return TokenSequence.prompt(self.model.renderer.document(start)[:-1][1 - self._limit :] if ending else [])
 
-    def _score(self, examples: list[Example], task: str) -> dict[int, Outcome]:
+    def score(self, examples: list[Example], task: str) -> dict[int, Outcome]:
+        """The loss and the token accuracy of each example, by its `row`."""
         engine = self.model.engine
         outcomes: dict[int, Outcome] = {}
         for pack in make_packs(examples, engine.pack_tokens):
@@ -101,7 +105,7 @@ class Measurer:
     def _generate(self, prompts: dict[int, TokenSequence], cases: Sequence[Case]) -> Iterator[tuple[int, str, bool]]:
         """Each case's index, its greedy reply, and whether that was cut off."""
         renderer, done = self.model.renderer, 0
-        for batch in _batches(prompts, self.config.batch_size):
+        for batch in batches(prompts, self.config.batch_size):
             self.on_progress(Progress(f"Generating with {self.name}", done, len(prompts)))
             wanted = _TEXT_TOKENS if all(cases[index].text is not None for index in batch) else self.config.max_tokens
             room = self.model.context - len(prompts[batch[0]])
@@ -131,13 +135,12 @@ def check(case: Case, reply: str) -> dict[str, bool]:
         checks["valid_json"] = answers.valid_json(reply)
     elif answers.ends_in_number(reference):
         checks["final_number"] = answers.same_final_number(reply, reference)
+    if "valid_json" not in checks and 0 < len(reference["content"]) <= _SHORT_ANSWER:
+        checks["contains_answer"] = _contains(answers.as_message(reply, tools)["content"], plain_label(reference))
     return checks
 
 
-def _batches(prompts: dict[int, TokenSequence], most: int) -> Iterator[list[int]]:
-    """Prompts of like length together, the longest first, so that running out of memory shows early."""
-    left = sorted(prompts, key=lambda index: -len(prompts[index]))
-    while left:
-        size = max(1, min(most, _BATCH_TOKENS // len(prompts[left[0]])))
-        yield left[:size]
-        left = left[size:]
+def _contains(reply: str, answer: str) -> bool:
+    """As whole words, so that "14" is found neither in "140" nor in "3.14"."""
+    words = r"\s+".join(map(re.escape, answer.split()))
+    return bool(re.search(rf"(?<![a-z\d])(?<!\d[.,]){words}(?![a-z\d]|[.,]\d)", reply.casefold()))

@@ -1,15 +1,23 @@
 """What an evaluation finds. "base" is whatever the tuned model is compared with."""
 
-from dataclasses import asdict, dataclass, replace
-from typing import Any, NamedTuple, Self
+import json
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal, NamedTuple, Self
 
 from workbench import legacy
+from workbench.evaluation.labels import Confusion, plain_label
+from workbench.replies.answers import as_message
+
+Side = Literal["base", "tuned"]
+SIDES: tuple[Side, Side] = ("base", "tuned")
+_FEWEST_ALIKE = 3
 
 
 class Metric(NamedTuple):
     label: str
-    share: bool  # from 0 to 1, and more is better; otherwise less is better
-    of_reply: bool = False  # judges what the model writes itself
+    share: bool  # from 0 to 1, and more is better
+    of_reply: bool = False  # a check that the model's own reply passes or fails
+    rises: bool = False  # more is better, although it is not a share
 
 
 METRICS = {
@@ -18,11 +26,15 @@ METRICS = {
     "token_accuracy": Metric("Token accuracy", True),
     "preferred": Metric("Chosen answer likelier", True),
     "exact_match": Metric("Exact match", True, True),
+    "contains_answer": Metric("Contains the answer", True, True),
+    "accuracy": Metric("Accuracy", True, True),
+    "macro_f1": Metric("Macro F1", True),
     "final_number": Metric("Final number", True, True),
     "valid_json": Metric("Valid JSON", True, True),
     "tool_name": Metric("Tool name right", True, True),
     "tool_arguments": Metric("Tool name and arguments right", True, True),
     "no_needless_call": Metric("No needless tool call", True, True),
+    "win_rate": Metric("Win rate (model-judged)", True),
     "general_loss": Metric("Loss on general text", False),
 }
 
@@ -45,9 +57,19 @@ class Outcome:
         return {name: bool(total) for name, (total, _) in self.scores.items() if METRICS[name].of_reply}
 
 
+@dataclass(frozen=True)
+class Judgement:
+    """A judge's view of one case. A side wins only if it is preferred in both orders."""
+
+    winner: Literal["base", "tuned", "tie"]
+    reasons: list[str]  # one for each order
+
+
 @legacy.old_fields
 @dataclass(frozen=True)
 class Pair:
+    """Both models on one case."""
+
     where: str
     question: str
     reference: str
@@ -55,15 +77,20 @@ class Pair:
     tuned: Outcome
     seen: bool  # in the training data
     images: list[str]
+    judgement: Judgement | None = None
 
     @property
     def gain(self) -> tuple[int, float]:
-        """By checks passed, and then by loss."""
-        return sum(self.tuned.checks.values()) - sum(self.base.checks.values()), self.base.loss - self.tuned.loss
+        """By checks passed and the judge's vote, and then by loss."""
+        passed = sum(self.tuned.checks.values()) - sum(self.base.checks.values())
+        vote = {"tuned": 1, "tie": 0, "base": -1}[self.judgement.winner] if self.judgement else 0
+        return passed + vote, self.base.loss - self.tuned.loss
 
 
 @dataclass(frozen=True)
 class Measurement:
+    """One metric of both models."""
+
     base: float
     tuned: float
     interval: tuple[float, float] | None  # 95%, of tuned minus base
@@ -77,6 +104,8 @@ class Measurement:
 @legacy.old_fields
 @dataclass(frozen=True)
 class Evaluation:
+    """The result of `evaluate`: the metrics of both models, and each case that was measured."""
+
     base: str
     tuned: str
     data: str
@@ -86,6 +115,28 @@ class Evaluation:
     created: float  # seconds since the epoch
     weights: str  # the fingerprint of the tuned weights
     against_base: bool
+    labels: list[str] = field(default_factory=list)  # the classes, where the data is a classifier's
+    judge: str | None = None
+    benchmark_metrics: dict[str, Metric] = field(default_factory=dict)  # describes those of `metrics` from a benchmark
+
+    def metric(self, name: str) -> Metric:
+        return self.benchmark_metrics.get(name) or METRICS[name]
+
+    def only_answer(self, side: Side) -> str | None:
+        """The reply, if the model gave the same one to cases that have different answers."""
+        replies = [getattr(pair, side).reply for pair in self.pairs]
+        if len(replies) < _FEWEST_ALIKE or None in replies or len({pair.reference for pair in self.pairs}) < 2:
+            return None
+        answers = {json.dumps([plain_label(reply), as_message(reply).get("tool_calls")]) for reply in replies}
+        return str(as_message(replies[0])["content"] or replies[0]) if len(answers) == 1 else None
+
+    def confusion(self, side: Side) -> Confusion:
+        replies = [getattr(pair, side).reply or "" for pair in self.pairs]
+        return Confusion.of(self.labels, [pair.reference for pair in self.pairs], replies)
+
+    def votes(self) -> dict[str, int]:
+        winners = [pair.judgement.winner for pair in self.pairs if pair.judgement]
+        return {winner: winners.count(winner) for winner in ("tuned", "tie", "base")}
 
     def most_improved(self) -> list[Pair]:
         return sorted((pair for pair in self.pairs if pair.gain > (0, 0)), key=lambda pair: pair.gain, reverse=True)
@@ -95,7 +146,7 @@ class Evaluation:
 
     def summary(self) -> dict[str, Any]:
         """The metrics by model, for scripts."""
-        return {
+        summary: dict[str, Any] = {
             "base": {name: measurement.base for name, measurement in self.metrics.items()},
             "tuned": {name: measurement.tuned for name, measurement in self.metrics.items()},
             "difference": {
@@ -105,7 +156,15 @@ class Evaluation:
             "models": {"base": self.base, "tuned": self.tuned},
             "data": self.data,
             "warnings": self.warnings,
+            "one_answer": {side: self.only_answer(side) for side in SIDES},
         }
+        if self.labels:
+            summary["labels"] = self.labels
+            summary["confusion"] = {side: self.confusion(side).counts.tolist() for side in SIDES}
+            summary["majority_baseline"] = self.confusion("tuned").majority_share
+        if self.judge:
+            summary["judge"] = {"model": self.judge, "model_judged": True, "votes": self.votes()}
+        return summary
 
     def to_dict(self) -> dict[str, Any]:
         content = legacy.stored_keys(asdict(self))
@@ -115,7 +174,11 @@ class Evaluation:
     def from_dict(cls, content: dict[str, Any]) -> Self:
         content = legacy.current_keys(content)
         metrics = {name: Measurement(**measurement) for name, measurement in content["metrics"].items()}
-        pairs = [
-            Pair(**pair | {side: Outcome(**pair[side]) for side in ("base", "tuned")}) for pair in content["pairs"]
-        ]
-        return replace(cls(**content), metrics=metrics, pairs=pairs)
+        described = {name: Metric(*metric) for name, metric in content.get("benchmark_metrics", {}).items()}
+        pairs = list(map(_read_pair, content["pairs"]))
+        return replace(cls(**content), metrics=metrics, pairs=pairs, benchmark_metrics=described)
+
+
+def _read_pair(content: dict[str, Any]) -> Pair:
+    judgement = Judgement(**content["judgement"]) if content.get("judgement") else None
+    return Pair(**content | {side: Outcome(**content[side]) for side in SIDES} | {"judgement": judgement})

@@ -11,7 +11,7 @@ from workbench.macos import without_finder_files
 from workbench.runs.store.folder import Run
 from workbench.storage import read_versioned, write_versioned
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # version 1 lacks the fields that have a default
 
 
 def store(run: Run, evaluation: Evaluation) -> None:

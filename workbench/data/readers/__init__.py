@@ -3,11 +3,13 @@
 import codecs
 import re
 import time
+import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import IO
 
 from workbench.config.source import SourceConfig
+from workbench.data import documents
 from workbench.data.readers import arrow, files, json_text, tables, unpacking
 from workbench.data.records import BadRow, Record, notice
 from workbench.data.rows import Problem
@@ -20,7 +22,7 @@ TEXT_SUFFIXES = (".txt", ".text", *_MARKUP)
 SUFFIXES = (*JSON_SUFFIXES, *TABLE_SUFFIXES, *TEXT_SUFFIXES, ".xlsx", ".xlsm", ".parquet", ".arrow")
 
 TEXT_PIECE = 2**21  # characters; a longer text becomes several rows, so that memory stays bounded
-_FORMATS = "Give JSON Lines, JSON, CSV, TSV, xlsx, Parquet or text."
+_FORMATS = "Give JSON Lines, JSON, CSV, TSV, xlsx, Parquet, text, PDF, DOCX or HTML."
 _NOT_READ = {
     b"version https://git-lfs": ("is a Git LFS pointer, not the data", "Run `git lfs pull` in its repository."),
     b"/annex/objects/": ("is a git-annex pointer, not the data", "Run `git annex get` in its repository."),
@@ -83,19 +85,26 @@ def _read(
         yield from arrow.read_parquet(stream, limit, name_classes)
     elif start.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
         yield from arrow.read_arrow(stream, limit, name_classes, has_footer=start.startswith(b"ARROW1"))
+    elif start.startswith(b"%PDF-"):
+        yield from documents.read_pdf(stream, name)
+    elif start.startswith(b"PK\x03\x04") and documents.is_docx(stream):
+        limit.check(sum(member.file_size for member in zipfile.ZipFile(stream).infolist()))
+        yield from documents.read_docx(stream, name)
     elif start.startswith(b"PK\x03\x04"):
         yield from tables.read_workbook(stream, limit, options.subset, is_header)
     else:
         encoding = codecs.lookup(options.encoding).name if options.encoding else files.detect_encoding(start)
         sample = re.sub("\r\n?", "\n", start.decode(encoding, "replace")).lstrip("\ufeff")
-        if sample.startswith(("%PDF", "{\\rtf")) or len(re.findall("[\0-\6]", sample[:1000].rstrip("\0"))) > 2:
+        if sample.startswith("{\\rtf") or len(re.findall("[\0-\6]", sample[:1000].rstrip("\0"))) > 2:
             raise InputError(name, "is in no format that can be read", _FORMATS)
         if not options.encoding and not encoding.startswith("utf"):
             example = re.search(r"\w{0,20}[^\0-\x7f]+\w{0,20}", sample)
             what = f"is not UTF-8, and is read as {encoding}, as in {example[0][:40] if example else ''!r}"
             yield notice("guessed encoding", name, what, "If that looks wrong, give --encoding.", unit="files")
         text = files.as_text(stream, encoding)
-        if suffix in JSON_SUFFIXES or (suffix not in _MARKUP and json_text.looks_like_json(sample)):
+        if suffix in documents.HTML_SUFFIXES:
+            yield from documents.read_html(text.read(), name)
+        elif suffix in JSON_SUFFIXES or (suffix not in _MARKUP and json_text.looks_like_json(sample)):
             yield from json_text.read_json(text, sample, name)
         # Excel saves "Unicode text" as a .txt file with tabs.
         elif suffix in TABLE_SUFFIXES or (suffix not in _MARKUP and tables.looks_like_table(sample, is_header)):

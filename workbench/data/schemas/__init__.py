@@ -86,7 +86,7 @@ class _RowReader:
             where = f"{record.where}, entry {number}" if len(values) > 1 else record.where
             try:
                 content = self._content(without(value, columns.GROUP, columns.WEIGHT), notes)
-                yield Row(content, where, as_text(value.get(columns.GROUP)) or None, _weight(value))
+                yield Row(content, where, as_text(value.get(columns.GROUP)) or None, _weight(value), _provenance(value))
             except BadRow as bad:
                 yield bad.at(where)
 
@@ -101,6 +101,11 @@ class _RowReader:
         remove_markup(content, notes)
         images.attach(content, image_cell, self.locate)
         return content
+
+
+def _provenance(value: dict[str, Any]) -> dict[str, Any] | None:
+    metadata = value.get("metadata")
+    return metadata if isinstance(metadata, dict) and metadata.get("model_written") is True else None
 
 
 def _as_object(value: Any) -> dict[str, Any]:

@@ -95,6 +95,12 @@ def parts(source: str, options: SourceConfig) -> list[str]:
     return [part for part in SPLIT_NAMES if part == "train" or _split(listing, options, part)]
 
 
+def training_files(source: str, options: SourceConfig, with_documents: bool = False) -> list[DataFile]:
+    """In a folder, documents are otherwise read only where no data file lies beside them."""
+    listing = _list(source, options)
+    return _files(listing, source, options, "train") + (listing.documents if with_documents else [])
+
+
 def fingerprint(source: str, options: SourceConfig) -> str:
     """Changes when the rows would. Reads no data."""
     files = [file for split in _list(source, options).splits.values() for file in split]
@@ -108,7 +114,9 @@ def fingerprint(source: str, options: SourceConfig) -> str:
 def column_names(source: str, options: SourceConfig) -> list[str]:
     """The columns of the first records, for a mapping."""
     file = _files(_list(source, options), source, options, "train")[0]
-    first = (record.value for record in itertools.islice(_records(file, options), 100) if isinstance(record, Record))
+    first = (
+        record.value for record in itertools.islice(read_records(file, options), 100) if isinstance(record, Record)
+    )
     return list(dict.fromkeys(name for value in first if isinstance(value, dict) for name in value))
 
 
@@ -117,7 +125,7 @@ def log_overview(source: str, options: SourceConfig) -> list[LogInfo]:
     overview = []
     for file in _files(_list(source, options), source, options, "train"):
         with suppress(InputError):  # reading the rows reports it
-            form, records = _recognized(file, _records(file, options))
+            form, records = _recognized(file, read_records(file, options))
             for found in logs.read_logs(records, file.name, form) if form else ():
                 if isinstance(found, logs.Found):
                     log = found.log
@@ -168,7 +176,7 @@ def _files(listing: Listing, source: str, options: SourceConfig, part: str) -> l
 
 def _rows(files: list[DataFile], options: SourceConfig, on_progress: OnProgress) -> Iterator[Row | Problem]:
     maker, only_logs = RowMaker(options), _is_log_folder(files, options)
-    folder = LogFolder(files, lambda file: _records(file, options))
+    folder = LogFolder(files, lambda file: read_records(file, options))
     total, done = sum(file.size for file in files), 0
 
     def report(position: int) -> None:
@@ -176,7 +184,7 @@ def _rows(files: list[DataFile], options: SourceConfig, on_progress: OnProgress)
 
     for file in files:
         try:
-            form, records = _recognized(file, _records(file, options, report))
+            form, records = _recognized(file, read_records(file, options, report))
             if form:
                 session = form.whole_session(file, records, folder)
                 for found in logs.read_logs(session, file.name, form) if session else ():
@@ -220,7 +228,7 @@ def _is_log_folder(files: list[DataFile], options: SourceConfig) -> bool:
     found = 0
     for file in sample:
         with suppress(InputError):
-            if _recognized(file, _records(file, options))[0]:
+            if _recognized(file, read_records(file, options))[0]:
                 found += 1
     return 3 * found >= len(sample) > 0
 
@@ -230,6 +238,8 @@ def _recognized(file: DataFile, records: Records) -> tuple[type[Format] | None, 
     return logs.format_of(first, file.name), itertools.chain(first, records)
 
 
-def _records(file: DataFile, options: SourceConfig, report: Callable[[int], None] = lambda position: None) -> Records:
+def read_records(
+    file: DataFile, options: SourceConfig, report: Callable[[int], None] = lambda position: None
+) -> Records:
     is_header = functools.partial(columns.header_score, chosen=columns.Mapping.parse(options.columns).chosen)
     return readers.read_records(file, options, is_header, report)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from workbench.data.documents import SUFFIXES as DOCUMENT_SUFFIXES
 from workbench.data.images.files import is_image_name
 from workbench.data.images.finding import in_collection
 from workbench.data.readers import SUFFIXES
@@ -15,7 +16,7 @@ from workbench.data.readers.files import DataFile, suffix_of
 from workbench.data.readers.unpacking import UnpackLimit
 from workbench.errors import InputError
 
-FILE_SUFFIXES = (*SUFFIXES, ".zip")
+FILE_SUFFIXES = (*SUFFIXES, *DOCUMENT_SUFFIXES, ".zip")
 SPLIT_NAMES = {
     "train": ("train", "training"),
     "validation": ("validation", "valid", "val", "dev", "eval"),
@@ -32,6 +33,7 @@ class Listing:
     splits: dict[str, list[DataFile]]
     passed_over: list[str] = field(default_factory=list)  # the names of files that hold no data
     has_images: bool = False
+    documents: list[DataFile] = field(default_factory=list)  # those that are passed over for the data beside them
 
 
 def list_local(path: Path, name: str) -> Listing:
@@ -85,6 +87,7 @@ def _members(path: Path, name: str, under: Path) -> _Files:
 
 def _listing(name: str, found: _Files) -> Listing:
     paths = sorted(path for path in found if not is_image_name(path.name))
+    documents = [path for path in paths if suffix_of(path.name) in DOCUMENT_SUFFIXES]
     saved = Path("dataset_dict.json") in found or (
         Path("state.json") in found and any(path.suffix == ".arrow" for path in paths)
     )
@@ -92,7 +95,7 @@ def _listing(name: str, found: _Files) -> Listing:
         data = [path for path in paths if path.suffix == ".arrow" and not path.name.startswith("cache-")]
         splits = [path.parts[0] if len(path.parts) > 1 else "train" for path in data]
     else:
-        data = _exported_chats(paths) or list(filter(_is_data, paths))
+        data = _exported_chats(paths) or list(filter(_is_data, paths)) or documents
         named = [_split_of(path) for path in data]
         # Without a training file beside it, `test-plan.md` is just a name.
         splits = [split if split and "train" in named else "train" for split in named]
@@ -100,9 +103,12 @@ def _listing(name: str, found: _Files) -> Listing:
         fix = 'Add a metadata.jsonl or metadata.csv with the columns "file_name", "question" and "answer".'
         raise InputError(name, "holds images, but no rows about them", fix)
     if not data:
-        raise InputError(name, "holds no data file", f"Give a folder with files that end in {', '.join(SUFFIXES)}.")
+        raise InputError(
+            name, "holds no data file", f"Give a folder with files that end in {', '.join(FILE_SUFFIXES)}."
+        )
     passed_over = [] if saved else [path.as_posix() for path in sorted(set(paths) - set(data))]
     listing = Listing({}, passed_over, has_images=len(paths) < len(found))
+    listing.documents.extend(found[path]() for path in documents if path not in data)
     for path, split in zip(data, splits, strict=True):
         listing.splits.setdefault(split, []).append(found[path]())
     return listing

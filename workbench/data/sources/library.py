@@ -95,7 +95,7 @@ def add_rows(name: str, parts: Mapping[str, Iterable[Row]], origin: str, replace
         for part, rows in parts.items():
             with (folder / f"{part}.jsonl").open("wb") as file:
                 for row in rows:
-                    file.write(_line(row.content | ({GROUP: row.group} if row.group else {}), folder, row.where))
+                    file.write(_line(row.marked_content | ({GROUP: row.group} if row.group else {}), folder, row.where))
     return _imported(_root() / name)
 
 
@@ -132,11 +132,15 @@ def remove(name: str) -> None:
     shutil.rmtree(_root() / name)
 
 
-@contextmanager
-def _new_set(name: str, origin: str, replace: bool) -> Iterator[Path]:
+def check_new_name(name: str, replace: bool = False) -> None:
     check_name(name)
     if (_root() / name).exists() and not replace:
         raise InputError(name, "a dataset of this name exists", "Choose another name, or remove that set first.")
+
+
+@contextmanager
+def _new_set(name: str, origin: str, replace: bool) -> Iterator[Path]:
+    check_new_name(name, replace)
     with storage.new_folder(_root() / name, replace) as folder:
         yield folder
         storage.write_versioned(folder / _ABOUT, {"origin": origin}, FORMAT_VERSION)

@@ -38,7 +38,7 @@ def read(config: DataConfig, part: Part, on_progress: OnProgress = ignore) -> It
         if isinstance(item, Problem):
             check([item], config)
         elif config.redact:
-            item = replace(item, content=secrets.redact(item.content))
+            item = replace(item, content=secrets.redact(item.content), metadata=secrets.redact(item.metadata))
         yield item
 
 

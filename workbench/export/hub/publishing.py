@@ -88,7 +88,9 @@ def write_data(config: DataConfig, folder: Path | None = None, on_progress: OnPr
         for part in dict.fromkeys(part for source in config.data for part in sources.parts(source, config)):
             with (scratch / f"{part}.jsonl").open("w", encoding="utf-8", errors="backslashreplace") as file:
                 for row in cleaning.clean_rows(config, part, leave_out, on_progress):
-                    file.write(json.dumps(images.written(row.content, images.embedded), ensure_ascii=False) + "\n")
+                    file.write(
+                        json.dumps(images.written(row.marked_content, images.embedded), ensure_ascii=False) + "\n"
+                    )
                     counts[part] += 1
         bad = counts.pop("bad", 0)
         if not counts:

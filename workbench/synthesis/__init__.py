@@ -1,0 +1,1 @@
+"""Datasets that a teacher writes. `generate.py` is the entry point, and each task is one file."""
