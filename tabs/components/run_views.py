@@ -100,7 +100,7 @@ def _headline(run: Run, status: Status) -> str:
         message = "Saving, to stop after this step" if run.stop_requested() else status.message or "Training"
         training = status.phase == "train" and status.fraction is None
         done, total = (status.step, status.steps) if training else (status.fraction or 0, status.fraction and 1)
-        return _phases(status.phase) + views.progress(message, done, total)
+        return _phases(status.phase) + views.progress(wording.reword(message), done, total)
     if status.state == "new":
         return views.note("Not started yet.")
     kind: views.Kind = "good" if status.state == "finished" else "hint" if status.state == "stopped" else "error"

@@ -59,7 +59,7 @@ def facts(values: Mapping[str, object]) -> str:
     return f'<dl class="facts">{"".join(tiles)}</dl>'
 
 
-def table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+def table(headers: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
     """A table that scrolls, in which None is an empty cell."""
     head = "".join(f"<th>{escape(header)}</th>" for header in headers)
     body = "".join(

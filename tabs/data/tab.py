@@ -129,6 +129,7 @@ class _DataTab:
         ):
             button.click(functools.partial(self.apply, changes), fields, changed, **IN_TURN)
 
+        self.sample.click(None, js="() => { document.body.dataset.startedWithSample = true; }")
         self.train.click(self.hand_over, [page.settings, self.kind], [page.settings, page.tabs], **QUIET)
         confirm = (
             "(...values) => { if (!confirm('Remove this imported set for good?')) values[0] = []; return values; }"

@@ -74,8 +74,8 @@ class _Publish:
         self.job = Job(self.hub, *self.source.forms, value=views.empty(_FIRST_STEP), elem_id="publish-status")
         with Result() as self.exported, gr.Row(visible=False) as self.files:
             with gr.Column(min_width=320):
-                self.report = gr.HTML(elem_id="publish-report")
                 self.download = gr.Button("Download as a zip file", variant="primary")
+                self.report = gr.HTML(elem_id="publish-report")
             with gr.Column(min_width=320):
                 self.card_note = gr.HTML(elem_id="card-note")
                 self.new_card = gr.Button("Use the new card instead", size="md", visible=False)

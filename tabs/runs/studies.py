@@ -7,7 +7,7 @@ from typing import Any
 
 import gradio as gr
 
-from tabs.components import views
+from tabs.components import views, wording
 from tabs.components.forms import Form
 from tabs.components.jobs import Call, Job
 from tabs.components.page import LATEST, QUIET, Page, Values, handler, tell
@@ -127,7 +127,10 @@ class Comparisons(_Studies):
 
     def show(self, study: Comparison, state: str) -> tuple[str, bool]:
         report = make_report(study)
-        tables = "".join(views.heading(title) + views.table(header, rows) for title, header, rows in report.tables())
+        tables = "".join(
+            views.heading(title) + views.table(header, (map(wording.reword, row) for row in rows))
+            for title, header, rows in report.tables()
+        )
         if state != "finished":
             losses = {cell.label: list(enumerate(cell.losses, 1)) for cell in report.cells if cell.losses}
             return tables + (views.chart("Training loss", losses, key=study.name) if losses else ""), False
@@ -156,7 +159,7 @@ class Sweeps(_Studies):
 
     def show(self, study: Sweep, state: str) -> tuple[str, bool]:
         trials, best = study.trials(), study.best()
-        table = views.table(HEADERS, (trial.cells() for trial in trials)) if trials else ""
+        table = views.table(HEADERS, (map(wording.reword, trial.cells()) for trial in trials)) if trials else ""
         verdict = views.note(f"Trial {best.number} is the best: {best.cells()[1]}.", "good") if best else ""
         return verdict + table, best is not None
 

@@ -151,3 +151,19 @@ def test_local_paths_leave_settings_and_logs(hub, folder):
     assert json.loads(files["config.json"]) == {"model": "Qwen/Qwen3-0.6B", "data": ["chats.jsonl"]}
     assert files["train.log"] == b"Read chats.jsonl at 3 rows/s\nSaved WORKBENCH_HOME/runs/first\n"
     assert cached in (folder / "config.json").read_text()
+
+
+@pytest.mark.parametrize("front_matter", ["tags: [unclosed", "- a list"])
+def test_a_card_with_invalid_front_matter_makes_no_repository(hub, tmp_path, front_matter):
+    (tmp_path / "README.md").write_text(f"---\n{front_matter}\n---\nText")
+    with pytest.raises(InputError, match="front matter is not valid"):
+        upload_folder(tmp_path, Destination(repo="ada/new"))
+    assert not hub.repos
+
+
+def test_a_card_that_the_hub_rejects_makes_no_repository(hub, tmp_path):
+    (tmp_path / "README.md").write_text("---\nlicense: unheard-of\n---\nText")
+    hub.fail("validate-yaml", 400)
+    with pytest.raises(InputError, match="Correct that and push again"):
+        upload_folder(tmp_path, Destination(repo="ada/new"))
+    assert not hub.repos

@@ -15,6 +15,7 @@ from tabs.server.access import Access
 from tests.browser import button, unfold
 from workbench.config.train import TrainConfig
 from workbench.runs.store.folder import Run
+from workbench.training.objectives import OBJECTIVES
 
 ROOT = Path(__file__).parents[2]
 VIEWS = r"views\.(note|empty|heading|progress|chart|facts|table)"
@@ -48,8 +49,13 @@ def wanted():
         if isinstance(call, ast.Call) and re.fullmatch(VIEWS, ast.unparse(call.func)):
             first = call.args[0]
             texts |= strings(getattr(first, "elts", None) or getattr(first, "keys", None) or [first])
+    legends = {"tokens a second", "rate", "norm", "trained", "context", "shared"}
+    for title, curves in (chart for objective in OBJECTIVES.values() for chart in objective.charts.items()):
+        legends |= {title, *curves} - {"KL"}
     # What is left out are values, examples and names, such as cosine, 2e-4, DPO or a model's id.
-    return {text for text in texts if re.match(r"[A-Z]", text) and not re.fullmatch(r"[A-Z]+|\S+/\S+( · .*)?", text)}
+    return legends | {
+        text for text in texts if re.match(r"[A-Z]", text) and not re.fullmatch(r"[A-Z]+|\S+/\S+( · .*)?", text)
+    }
 
 
 @pytest.mark.parametrize("language", ["ja", "zh-CN"])

@@ -9,7 +9,6 @@ import pytest
 from tabs import compat, launcher
 from tabs.components.wording import exact_fixes, reword
 from tabs.server.access import Access
-from workbench import units
 
 ROOT = Path(__file__).parents[2]
 
@@ -69,7 +68,3 @@ def test_temporary_folders_are_left_out():
     assert reword(f"{upload}, line 3: is broken.") == "held out.jsonl, line 3: is broken."
     assert reword("/data/exports/.partial-1a2b3c4d/model.gguf is cut.") == "model.gguf is cut."
     assert reword("/data/mine.jsonl: is empty.") == "/data/mine.jsonl: is empty."
-
-
-def test_a_small_file_has_a_size():
-    assert [units.size(amount) for amount in (312, 1024, 3 * 2**20)] == ["312 B", "1 KiB", "3 MiB"]

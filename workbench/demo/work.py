@@ -1,4 +1,4 @@
-"""What the demo's workers do. Each job makes its visitor's folder the home, so all that it keeps expires with that."""
+"""What the demo's subprocesses do. Each job makes its visitor's folder the home, so all that it keeps expires too."""
 
 import os
 import shutil

@@ -1,6 +1,7 @@
 """An export or a prepared dataset as one file to download."""
 
 import shutil
+import time
 import zipfile
 from pathlib import Path
 
@@ -21,7 +22,8 @@ def write_archive(folder: Path, archive: Path, card: str | None = None, on_progr
         with zipfile.ZipFile(archive, "w") as packed:
             for file in files:
                 on_progress(Progress("Packing the files", done, total))
-                with file.open() as source, packed.open(f"{archive.stem}/{file.name}", "w", force_zip64=True) as target:
+                entry = zipfile.ZipInfo(f"{archive.stem}/{file.name}", time.localtime()[:6])
+                with file.open() as source, packed.open(entry, "w", force_zip64=True) as target:
                     shutil.copyfileobj(source, target)
                 done += file.size
     except OSError as error:
