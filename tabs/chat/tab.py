@@ -64,7 +64,7 @@ class _Chat:
             self.clear = gr.Button("Clear", interactive=False, min_width=80)
         with gr.Accordion("Correct the last reply", open=False, visible=False) as self.correcting:
             self.corrected = gr.Textbox(label="Corrected reply", info="Tags for calls and reasoning count.", lines=3)
-            info = "A new name starts a set. It appears in the Data tab."
+            info = "A new name starts a dataset. It appears in the Data tab."
             self.dataset = gr.Textbox("corrections", label="Save to dataset", info=info, max_lines=1)
             self.save = gr.Button("Save the correction", size="md")
 

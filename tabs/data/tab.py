@@ -61,7 +61,7 @@ class _DataTab:
     def lay_out_choices(self) -> None:
         form = self.form
         form.fields["model"] = model_picker()
-        info = "A sample or an imported set. Choose several to mix them."
+        info = "A sample or an imported dataset. Choose several to mix them."
         form.fields["data"] = gr.Dropdown(
             data_choices(), label="Data", info=info, multiselect=True, allow_custom_value=True, interactive=True
         )
@@ -74,12 +74,12 @@ class _DataTab:
             form.add("dedupe", "redact", "skip_bad_rows", "data_weights", "val_fraction", "val_data", "seed")
         with gr.Accordion("Reading", open=False):
             form.add("subset", "split", "encoding", "columns", "fetch_images")
-        with gr.Accordion("Keep or remove a set", open=False):
+        with gr.Accordion("Keep or remove a dataset", open=False):
             info = "Keeps a copy of the rows as they are read now: mapped, filtered and cleaned."
             self.name = gr.Textbox(label="Name for the copy", info=info, max_lines=1)
             with gr.Row():
                 self.keep = gr.Button("Keep a copy", size="md")
-                self.remove = gr.Button("Remove the chosen set", size="md", variant="stop")
+                self.remove = gr.Button("Remove the chosen dataset", size="md", variant="stop")
             self.keeping = Job(elem_id="kept")
 
     def lay_out_results(self) -> None:
@@ -132,7 +132,7 @@ class _DataTab:
         self.sample.click(None, js="() => { document.body.dataset.startedWithSample = true; }")
         self.train.click(self.hand_over, [page.settings, self.kind], [page.settings, page.tabs], **QUIET)
         confirm = (
-            "(...values) => { if (!confirm('Remove this imported set for good?')) values[0] = []; return values; }"
+            "(...values) => { if (!confirm('Remove this imported dataset for good?')) values[0] = []; return values; }"
         )
         self.remove.click(handler(self.remove_set), [form.fields["data"], *fields], changed, js=confirm, **QUIET)
 
@@ -259,7 +259,7 @@ class _DataTab:
         if not chosen:
             return gr.skip()
         if len(chosen) > 1 or not self.page.access.paths:
-            raise InputError("Data", "only the app's owner can remove a set, and one at a time", "Choose just one.")
+            raise InputError("Data", "only the app's owner can remove a dataset, and one at a time", "Choose just one.")
         library.remove(chosen[0])
         tell(f"Removed {chosen[0]}.")
         return self.apply({"data": []}, *values)

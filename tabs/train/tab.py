@@ -50,7 +50,7 @@ class _TrainForm:
         form.fields["model"] = model_picker()
         form.fields["data"] = gr.Dropdown(
             label="Data",
-            info="A sample or a set from the Data tab; or type a path or a Hub id.",
+            info="A sample or a dataset from the Data tab; or type a path or a Hub id.",
             multiselect=True,
             allow_custom_value=True,
             interactive=True,

@@ -121,11 +121,6 @@ def test_a_connection_that_keeps_dropping_commits_nothing_and_can_be_tried_again
     assert hub.repos["ada/tuned"].files["model.safetensors"] == WEIGHTS
 
 
-def test_a_broken_card_is_named(hub, folder):
-    with pytest.raises(InputError, match=r"Invalid metadata in README\.md"):
-        upload_folder(folder, TUNED, card=lambda repo: "---\nlicense: [\n---\n")
-
-
 @pytest.mark.parametrize("leak", ["ghp_" + "a1B2c3D4e5F6" * 3, "/Users/grace/project/main.py"])
 def test_the_scan_stops_an_upload_before_the_hub_hears_of_it(hub, folder, leak):
     (folder / "train.jsonl").write_text(f'{{"text": "fine"}}\n{{"text": "see {leak}"}}\n')

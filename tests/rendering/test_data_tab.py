@@ -48,7 +48,7 @@ def test_from_a_flawed_upload_to_data_that_is_ready_to_train(open_app, model, tm
     open_tab(page, "Data")
     page.reload()
     expect(summary).to_contain_text("To train on5")
-    unfold(page, "Keep or remove a set")
+    unfold(page, "Keep or remove a dataset")
     page.get_by_label("Name for the copy").fill("clean")
     button(page, "Keep a copy").click()
     expect(page.get_by_text("Kept as clean.")).to_be_visible()

@@ -134,7 +134,7 @@ def _check_card(files: list[Outgoing], repo_type: RepoType) -> None:
             try:
                 card = RepoCard(text)
             except (yaml.YAMLError, ValueError) as error:
-                what = f"its front matter is not valid YAML ({' '.join(str(error).split())})"
+                what = f"its front matter is not valid YAML ({getattr(error, 'problem', error)})"
                 raise InputError("The card", what, "Correct the lines between the two ---.") from None
             _patiently(functools.partial(card.validate, repo_type))
 
