@@ -1,5 +1,5 @@
 # `make run` and `make test` each do all the set-up they need, in .venv.
-PYTHON ?= $(firstword $(foreach name,python3.13 python3.12 python3.11,$(shell $(name) -V >/dev/null 2>&1 && echo $(name))) python3)
+PYTHON ?= $(firstword $(foreach name,python3.13 python3.12 python3.11 python3.14,$(shell $(name) -V >/dev/null 2>&1 && echo $(name))) python3)
 # A Mac needs no PyTorch, and an NVIDIA machine no MLX. `make run ENGINE=mlx` chooses otherwise.
 ENGINE ?= $(if $(filter Darwin-arm64,$(shell uname -s)-$(shell uname -m)),mlx,$(if $(shell nvidia-smi -L 2>/dev/null),cuda,torch))
 BIN := .venv/bin
