@@ -1,3 +1,4 @@
+import re
 import shutil
 
 import numpy as np
@@ -127,7 +128,7 @@ def test_duplicates_are_left_out_on_request_and_reported(prepared, caplog):
         [0, 1, 3],
         [0, 1],
     ]
-    assert "line 3: it repeats row 0" in caplog.text
+    assert re.search(r"line 3: it repeats \S+, line 1,", caplog.text)
 
 
 def test_redaction_reaches_the_tokens_and_the_cache(prepared):

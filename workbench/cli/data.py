@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     inspect.add_argument("--batch-size", type=int, default=8, metavar="N", help="For what packing saves. Default: 8.")
     show = add("show", _show, "show one row as the model gets it", _RENDERING)
     show.add_argument("--row", type=int, default=0, metavar="N", help="Counted from 0. Default: 0.")
-    keep = add("import", _import, "keep the canonical rows under a name", _READING)
+    keep = add("import", _import, "keep the canonical rows under a name", _READING | {"data_weights"})
     keep.add_argument("--name", help="Default: from the source's name.")
     keep.add_argument("--replace", action="store_true", help="Replace a set of that name.")
     data_generate.add_arguments(add("generate", data_generate.run, "have a teacher write a dataset"))

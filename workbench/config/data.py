@@ -69,6 +69,10 @@ class DataConfig(SourceConfig, ModelConfig):
             raise InputError("--val-fraction", "contradicts --val-data", "Give one of the two.")
 
     @property
+    def is_mix(self) -> bool:
+        return len(self.data) > 1 or bool(self.val_data)
+
+    @property
     def data_kind(self) -> str:
         """What the rows are to become: a `DataKind`, or "any" for that of the first row."""
         return "any"

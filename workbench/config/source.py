@@ -3,10 +3,12 @@
 import codecs
 import datetime
 import io
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
-from workbench.config.settings import Settings, flag, setting
+from workbench.config import mix
+from workbench.config.settings import Settings, describe, flag, setting
 from workbench.errors import InputError
 
 Use = Literal["train", "context", "drop"]
@@ -60,6 +62,9 @@ class SourceConfig(LogConfig):
     )
     encoding: str | None = setting(None, "The encoding of text files, such as cp1252. Default: detected.")
     fetch_images: bool = setting(False, "Download the images that rows give as web addresses.")
+    source_options: tuple[str, ...] = setting(
+        (), "An option for one source of a mix, as SOURCE:OPTION=VALUE: faq.csv:columns=prompt=Frage.", free_text=True
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -71,6 +76,22 @@ class SourceConfig(LogConfig):
                 f"{self.encoding!r} is not a text encoding",
                 "Give one such as utf-8, cp1252 or shift_jis.",
             ) from None
+        for option in map(mix.SourceOption.parse, self.source_options):
+            describe(SourceConfig)[option.name].parse(option.value)
+
+    def for_source(self, source: str) -> Self:
+        """These options, with those that the source has for itself in their place."""
+        if not self.source_options:
+            return self
+        changes: dict[str, Any] = {
+            name: values if describe(SourceConfig)[name].repeated else values[-1]
+            for name, values in mix.options_for(source, self.source_options).items()
+        }
+        return replace(self, source_options=(), **changes)
+
+    def unmatched_source_names(self, sources: Iterable[str]) -> list[str]:
+        options, sources = map(mix.SourceOption.parse, self.source_options), list(sources)
+        return list(dict.fromkeys(option.source for option in options if not any(map(option.is_for, sources))))
 
     @property
     def is_mix(self) -> bool:

@@ -11,8 +11,9 @@ from workbench.config.data import DataConfig, DataKind
 from workbench.data import sources, split
 from workbench.data.cache import Cache, Examples
 from workbench.data.examples import Example
+from workbench.data.quality import cleaning
 from workbench.data.render import Renderer
-from workbench.data.rows import Row
+from workbench.data.rows import Problem, Row
 from workbench.data.tokenization import pipeline
 from workbench.errors import InputError
 from workbench.progress import OnProgress, ignore
@@ -25,6 +26,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Prepared:
+    """Tokenized data, split into what is trained on and what is held out."""
+
     train: Examples
     validation: Examples
     renderer: Renderer
@@ -66,9 +69,11 @@ def prepare(
         first = next((problem for problem in problems if problem["bad"] or problem["row"] is not None), None)
         cause = f" (first, {first['where']}: {first['what']})" if first else ""
         raise InputError(", ".join(config.data), f"no row has a token to train{cause}", first["fix"] if first else "")
+    if len(config.data) > 1 and (refusals := empty_sources(config, prepared.cache)):
+        raise refusals[0]
     for kind, count in counts.items():
         first = next(problem for problem in problems if problem["kind"] == kind)
-        times = f"{kind}, {count} times; first " if count > 1 else ""
+        times = f"{kind} ({count:,} {first.get('unit', 'rows')}); first " if count > 1 else ""
         log.warning(
             "%s%s%s: %s.", "Skipped: " if first["bad"] else "", times, first["where"], first["what"].rstrip(".")
         )
@@ -103,8 +108,37 @@ def assemble(
         held = split.held_out(family, fraction, config.seed)
         if fraction and len(source) and not held.any():
             notices.append("Nothing is held out: a log or a set of duplicates is never split. Give --val-data.")
-    train = split.mix(np.flatnonzero(~held), source[~held], config.data_weights, config.seed)
+    for number in np.setdiff1d(source[held], source[~held]):
+        if number < len(config.data):
+            notices.append(f"All of {config.data[number]} is held out. Change --seed, or give --val-data.")
+    notices += [f"{problem.where}: {problem.what}. {problem.fix}" for problem in cleaning.unmatched_options(config)]
+    train = _mixed(cache, np.flatnonzero(~held), config)
     return Prepared(Examples(cache, train), Examples(cache, np.flatnonzero(held)), renderer, limit, notices)
+
+
+def empty_sources(config: DataConfig, cache: Cache) -> list[InputError]:
+    """A refusal for each source that gives no example."""
+    giving = set(cache.rows["source"][cache.examples["row"]].tolist())
+    losses = cache.summary.get("first_losses", {})
+    return [
+        cleaning.gives_nothing(source, Problem(**losses[str(number)]) if str(number) in losses else None)
+        for number, source in enumerate(config.data)
+        if number not in giving
+    ]
+
+
+def _mixed(cache: Cache, indices: np.ndarray, config: DataConfig) -> np.ndarray:
+    """The examples of an epoch. A source's weight multiplies those that its rows have from a kept mix."""
+    rows = cache.examples["row"][indices]
+    source = cache.rows["source"][rows]
+    starts, row_weights = np.array(cache.summary.get("weights", [(0, 1.0)])).T
+    if (row_weights == 1).all():
+        return split.mix(indices, source, config.data_weights, config.seed)
+    weights = row_weights[np.searchsorted(starts, rows, side="right") - 1]
+    if config.data_weights:
+        weights = weights * np.array(config.data_weights)[source]
+    distinct, classes = np.unique(weights, return_inverse=True)
+    return split.mix(indices, classes, distinct.tolist(), config.seed)
 
 
 def load_renderer(config: DataConfig, on_progress: OnProgress = ignore) -> Renderer:
@@ -112,15 +146,15 @@ def load_renderer(config: DataConfig, on_progress: OnProgress = ignore) -> Rende
     return Renderer.load(folder, config.chat_template, config.tool_format == "tags", config.image_size, config.thinking)
 
 
-def parts_of(config: DataConfig, part: str = "train") -> list[pipeline.Part]:
+def parts_of(config: DataConfig, part: str = "train") -> list[cleaning.Part]:
     """The sources to train on, and then any to validate on."""
     if not config.data:
         raise InputError("--data", "no data was given", "Give a file, a folder, a Hub dataset or a sample's name.")
     parts_by_source = {source: sources.parts(source, config) for source in config.data}
     parts = [(source, part) for source in config.data]
     if part == "train" and config.val_data:
-        has_own = "validation" in sources.parts(config.val_data, config)
-        return [*parts, (config.val_data, "validation" if has_own else "train")]
+        has_validation = "validation" in sources.parts(config.val_data, config)
+        return [*parts, (config.val_data, "validation" if has_validation else "train")]
     if (
         part == "train"
         and config.val_fraction is None

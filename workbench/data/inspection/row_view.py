@@ -13,6 +13,7 @@ from workbench.data import images
 from workbench.data.cache import Cache
 from workbench.data.examples import ImageInput
 from workbench.data.prepare import load_renderer, parts_of
+from workbench.data.quality import cleaning
 from workbench.data.render import Renderer
 from workbench.data.rows import Row
 from workbench.data.tokenization import pipeline
@@ -28,7 +29,7 @@ def show(config: DataConfig, row: int = 0, on_progress: OnProgress = ignore) -> 
     source = pipeline.Pipeline(config, parts_of(config), renderer, limit)
     found = _find(source, row, config.skip_bad_rows)
     tokenized = source.row_tokenizer.tokenize([found])[0]
-    pipeline.check(tokenized.problems, config)
+    cleaning.check(tokenized.problems, config)
     sequences = [
         {
             "example": number,

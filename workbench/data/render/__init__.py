@@ -226,7 +226,11 @@ class Renderer:
     def document(self, text: str) -> np.ndarray:
         """Plain text between the model's start and end tokens. Control tokens in it count: it may be a chat."""
         end = self._vocabulary.named.get("eos_token", "")
-        text = text.removeprefix(self.decode(self.document_start)).removesuffix(end)
+        text = text.removeprefix(self.decode(self.document_start))
+        # A rendered chat ends in its own end token, often with a line break after it.
+        ends = [end, *(self.decode([token]) for token in self._vocabulary.stop_tokens)]
+        if written := next((token for token in ends if token and text.rstrip().endswith(token)), None):
+            text, end = text.rstrip().removesuffix(written), written
         if self.processor:
             text = re.sub(re.escape(self.processor.marker), broken, text)
         return np.concatenate([self.document_start, self.encoder.tokens(text), self.encoder.tokens(end)])

@@ -39,8 +39,7 @@ def build_row(record: dict[str, Any], chosen: columns.Chosen, for_rewards: bool,
         content = fields.labelled(fields.messages(), layout.get("label", ""))
         if columns.is_class_column(layout.get("response", "")) and "response" not in dict(chosen):
             others.pop("label", None)  # the number of the class that `label_text` names
-            what = f"it is read as a classifier's rows: {layout['prompt']!r} is asked, {layout['response']!r} answered"
-            notes.add("text and label", what, f"To train on the text alone, give --columns text={layout['prompt']}.")
+            _note_classifier(layout["prompt"], layout["response"], notes)
     else:
         content = {"prompt": fields.prompt()}
         if for_rewards:
@@ -73,6 +72,13 @@ def _layout(record: dict[str, Any], chosen: columns.Chosen, for_rewards: bool) -
     except BadRow:
         pass
     return columns.assign(tuple(record), chosen, with_response)
+
+
+def _note_classifier(text: str, label: str, notes: Notes) -> None:
+    """A `label` is there to be learnt, but a `category` may only describe the texts of a corpus."""
+    if not normalize(label).startswith("label"):
+        what = f"it is read as a classifier's rows: {text!r} is asked, and {label!r} is the answer"
+        notes.add("text and label", what, f"To train on the text alone, give --columns text={text}.")
 
 
 def _reward_columns(record: dict[str, Any], prompt: list[Message], others: Content, chosen: columns.Chosen) -> Content:

@@ -22,7 +22,7 @@ from workbench.data.logs.to_rows import RowMaker, day_of, models_of
 from workbench.data.readers.files import DataFile, suffix_of
 from workbench.data.records import Record, excerpt, notice
 from workbench.data.rows import Problem, Row
-from workbench.data.schemas import columns
+from workbench.data.schemas import columns, layouts
 from workbench.data.sources import library
 from workbench.data.sources.folders import FILE_SUFFIXES, SPLIT_NAMES, Listing, list_local
 from workbench.data.sources.hub import list_hub
@@ -30,6 +30,7 @@ from workbench.errors import InputError
 from workbench.progress import OnProgress, Progress, ignore
 
 READING_VERSION = 2  # raise it when the same file comes to give other rows, so that caches are rebuilt
+_MOST_COLUMNS = 300
 _TELLING = 8  # this many records tell a log from other data
 
 Records = Iterator[Record | Problem]
@@ -51,6 +52,7 @@ def read_rows(
 
     A source that can't be read at all, or that holds nothing, raises `InputError`.
     """
+    options = options.for_source(source)
     listing = _list(source, options)
     files = _files(listing, source, options, part)
     if listing.passed_over:
@@ -91,37 +93,46 @@ def read_rows(
 
 def parts(source: str, options: SourceConfig) -> list[str]:
     """Which of "train", "validation" and "test" the source has."""
+    options = options.for_source(source)
     listing = _list(source, options)
     return [part for part in SPLIT_NAMES if part == "train" or _split(listing, options, part)]
 
 
 def training_files(source: str, options: SourceConfig, with_documents: bool = False) -> list[DataFile]:
     """In a folder, documents are otherwise read only where no data file lies beside them."""
+    options = options.for_source(source)
     listing = _list(source, options)
     return _files(listing, source, options, "train") + (listing.documents if with_documents else [])
 
 
 def fingerprint(source: str, options: SourceConfig) -> str:
     """Changes when the rows would. Reads no data."""
+    options = options.for_source(source)
     files = [file for split in _list(source, options).splits.values() for file in split]
     # How a path is spelt changes no row: a file's version holds its real place, and the tools count by their content.
     versions = [(file.name.removeprefix(source.rstrip("/")), file.size, file.version) for file in files]
     settings = reading_key(options.replace(tools_file=None))
     state = [READING_VERSION, options.data_kind, settings, RowMaker(options).given_tools, versions]
+    if options.columns and options.is_mix:  # the mapping may then be another source's
+        state.append("mix")
     return hashlib.sha256(json.dumps(state).encode()).hexdigest()[:32]
 
 
 def column_names(source: str, options: SourceConfig) -> list[str]:
-    """The columns of the first records, for a mapping."""
-    file = _files(_list(source, options), source, options, "train")[0]
-    first = (
-        record.value for record in itertools.islice(read_records(file, options), 100) if isinstance(record, Record)
-    )
-    return list(dict.fromkeys(name for value in first if isinstance(value, dict) for name in value))
+    """The columns of the first records, for a mapping. A nested one has a dotted name."""
+    options = options.for_source(source)
+    records = read_records(training_files(source, options)[0], options)
+    names: dict[str, None] = {}
+    for record in itertools.islice(layouts.unwrapped(records, ()), 100):
+        for name, cell in record.value.items() if isinstance(record, Record) and isinstance(record.value, dict) else ():
+            nested = columns.dotted(cell, f"{name}.", depth=2) if isinstance(cell, dict) else ()
+            names |= dict.fromkeys(" ".join(found.split()) for found in (name, *dict(nested)))
+    return list(names)[:_MOST_COLUMNS]
 
 
 def log_overview(source: str, options: SourceConfig) -> list[LogInfo]:
     """The agent logs of a source, before any filter."""
+    options = options.for_source(source)
     overview = []
     for file in _files(_list(source, options), source, options, "train"):
         with suppress(InputError):  # reading the rows reports it

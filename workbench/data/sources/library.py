@@ -18,7 +18,7 @@ from workbench.data.readers import json_text
 from workbench.data.readers.files import suffix_of
 from workbench.data.records import BadRow
 from workbench.data.rows import Row
-from workbench.data.schemas.columns import GROUP
+from workbench.data.schemas.columns import GROUP, WEIGHT
 from workbench.data.sources.folders import FILE_SUFFIXES
 from workbench.errors import InputError
 
@@ -95,7 +95,9 @@ def add_rows(name: str, parts: Mapping[str, Iterable[Row]], origin: str, replace
         for part, rows in parts.items():
             with (folder / f"{part}.jsonl").open("wb") as file:
                 for row in rows:
-                    file.write(_line(row.marked_content | ({GROUP: row.group} if row.group else {}), folder, row.where))
+                    marks = {GROUP: row.group, WEIGHT: None if row.weight == 1 else row.weight}
+                    content = row.marked_content | {key: mark for key, mark in marks.items() if mark}
+                    file.write(_line(content, folder, row.where))
     return _imported(_root() / name)
 
 

@@ -18,6 +18,7 @@ def document_files(source: str, options: SourceConfig) -> list[DataFile]:
 
 def read_passages(source: str, options: SourceConfig) -> Iterator[Passage | Problem]:
     """Those of its documents, and of any rows of plain text."""
+    options = options.for_source(source)
     for file in sources.training_files(source, options, with_documents=True):
         passed_over = 0
         for record in sources.read_records(file, options):

@@ -25,6 +25,7 @@ class Prompt(NamedTuple):
 
 def read_prompts(source: str, options: SourceConfig) -> Iterator[Prompt]:
     """One for each record, whether or not it has an answer, and one for each line of a text file."""
+    options = options.for_source(source)
     chosen = columns.Mapping.parse(options.columns).chosen
     for file in sources.training_files(source, options):
         find = functools.partial(locate, beside=file.beside, fetch=options.fetch_images)

@@ -3,10 +3,10 @@
 import errno
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 from filelock import FileLock
 
@@ -14,40 +14,16 @@ from workbench.config.cache_key import tokenizing_key
 from workbench.config.data import DataConfig, DataKind
 from workbench.config.settings import describe, setting
 from workbench.data import cache, sources
-from workbench.data.quality import duplicates, secrets
+from workbench.data.images.parts import messages_of
+from workbench.data.quality.balance import Balance
+from workbench.data.quality.cleaning import Deduplicator, Part, check, read
 from workbench.data.render import Renderer
 from workbench.data.rows import Problem, Row
 from workbench.data.tokenization.row_tokenizer import RowTokenizer, Tokenized, kind_of
-from workbench.errors import Failure, InputError
-from workbench.progress import OnProgress, Progress, ignore
+from workbench.errors import Failure
+from workbench.progress import OnProgress, Progress
 
-Part = tuple[str, str]  # a source, and "train", "validation" or "test"
 _BATCH = 64
-
-
-def check(problems: Iterable[Problem], config: DataConfig) -> None:
-    """Stop at the first bad row, unless bad rows are skipped."""
-    for problem in problems:
-        if problem.bad and not config.skip_bad_rows:
-            raise InputError(problem.where, problem.what, f"{problem.fix} To leave bad rows out, add --skip-bad-rows.")
-
-
-def read(config: DataConfig, part: Part, on_progress: OnProgress = ignore) -> Iterator[Row | Problem]:
-    """A part's rows, redacted if so chosen, and the problems that don't stop the reading."""
-    for item in sources.read_rows(part[0], config, part[1], on_progress):
-        if isinstance(item, Problem):
-            check([item], config)
-        elif config.redact:
-            item = replace(item, content=secrets.redact(item.content), metadata=secrets.redact(item.metadata))
-        yield item
-
-
-def duplicate_problem(config: DataConfig, row: Row, found: duplicates.Duplicate | None) -> Problem | None:
-    """The report for a row that repeats an earlier one, if such rows are left out."""
-    if not found or config.dedupe == "off" or (config.dedupe == "exact" and not found.exact):
-        return None
-    what = f"it {'repeats' if found.exact else 'nearly repeats'} row {found.of}, and is left out"
-    return Problem("duplicate left out", row.where, what, "Keep it with --dedupe off.", bad=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,7 +37,40 @@ class _OfKind(DataConfig):
         return self.kind
 
 
+class _Facts:
+    """What the cache's summary says of its rows."""
+
+    def __init__(self) -> None:
+        self._counts = Counter(reasoning_rows=0, tool_rows=0)
+        self._balance = Balance()
+        self._weights: list[tuple[int, float]] = [(0, 1.0)]  # each holds from that row on
+        self._first_losses: dict[int, Problem] = {}  # for each part, why the first row that is lost was lost
+
+    def add_row(self, number: int, result: Tokenized) -> None:
+        content = result.row.content
+        replies = [] if kind_of(content) == "prompt" else messages_of(content | {"prompt": [], "rejected": []})
+        if any(reply.get("reasoning_content") for reply in replies):
+            self._counts["reasoning_rows"] += 1
+        if "tools" in content or any("tool_calls" in reply for reply in replies):
+            self._counts["tool_rows"] += 1
+        if result.examples and replies:
+            self._balance.add(content)
+        if result.row.weight != self._weights[-1][1]:
+            self._weights.append((number, result.row.weight))
+
+    def add_problems(self, part: int, problems: list[Problem], has_examples: bool = True) -> None:
+        for problem in problems:
+            if problem.bad or not has_examples:
+                self._first_losses.setdefault(part, problem)
+
+    def summary(self) -> dict[str, Any]:
+        losses = {str(part): vars(problem) for part, problem in self._first_losses.items()}
+        return {**self._counts, "balance": self._balance.summary(), "weights": self._weights, "first_losses": losses}
+
+
 class Pipeline:
+    """The way from some parts of sources to their cache."""
+
     def __init__(self, config: DataConfig, parts: Sequence[Part], renderer: Renderer, limit: int) -> None:
         self._config, self._parts = config, parts
         kind = cast(DataKind, config.data_kind)
@@ -95,25 +104,24 @@ class Pipeline:
         return made
 
     def _write(self, writer: cache.Writer, on_progress: OnProgress) -> None:
-        finder = duplicates.Finder()
-        groups: dict[str, int] = {}
-        facts = Counter(reasoning_rows=0, tool_rows=0)
+        deduplicator, facts = Deduplicator(self._config), _Facts()
+        first_of_group: dict[str, int] = {}
         for number, part in enumerate(self._parts):
             for item in self._tokenized(part, on_progress):
                 if isinstance(item, Problem):
                     writer.add_problem(item)
+                    facts.add_problems(number, [item])
                     continue
                 row, result = item
-                found = finder.add(row.content)
-                if problem := duplicate_problem(self._config, row, found):
-                    result = Tokenized(result.row, problems=[problem])
+                repeats, left_out = deduplicator.add(row)
+                if left_out:
+                    result = Tokenized(result.row, problems=[left_out])
                 check(result.problems, self._config)
-                writer.add_row(result, number, groups.setdefault(row.group, writer.rows) if row.group else -1, found)
-                replied = "completion" if self.row_tokenizer.kind == "unpaired" else "chosen"
-                messages = [*result.row.content.get("messages", ()), *result.row.content.get(replied, ())]
-                facts["reasoning_rows"] += any(message.get("reasoning_content") for message in messages)
-                facts["tool_rows"] += "tools" in row.content or any("tool_calls" in message for message in messages)
-        writer.finish(kind=self.row_tokenizer.kind, **facts)
+                facts.add_row(writer.rows, result)
+                facts.add_problems(number, result.problems, has_examples=bool(result.examples))
+                group = first_of_group.setdefault(row.group, writer.rows) if row.group else -1
+                writer.add_row(result, number, group, repeats)
+        writer.finish(kind=self.row_tokenizer.kind, **facts.summary())
 
     def _tokenized(self, part: Part, on_progress: OnProgress) -> Iterator[tuple[Row, Tokenized] | Problem]:
         """Rows go to the tokenizer in batches, which start small and stay small while rows are large."""

@@ -1,6 +1,7 @@
 """From canonical rows to the sequences of their examples."""
 
 import itertools
+import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -8,15 +9,20 @@ from typing import Any
 from workbench.config.data import DataConfig, DataKind
 from workbench.data.examples import TokenSequence
 from workbench.data.images.parts import is_labelled_reply, message_lists, messages_of
+from workbench.data.logs.to_rows import GROUP_PREFIX
+from workbench.data.quality.cleaning import opening_reply
 from workbench.data.records import BadRow
 from workbench.data.render import Marked, Message, Refusal, Renderer
 from workbench.data.render.adapt import separate_reasoning
 from workbench.data.render.layout import is_trained
 from workbench.data.rows import Problem, Row
+from workbench.data.schemas.columns import TEMPLATE_KWARGS
 from workbench.data.schemas.images import PLACEHOLDER
 from workbench.data.schemas.messages import untrained
 from workbench.data.tokenization.windows import Windows, documents, last_reply_only
+from workbench.errors import InputError
 
+_MOST_VARIANTS = 64
 _LONGER = "Raise --max-length."
 _OTHER_TEMPLATE = "Change the row, or try --tool-format tags or another --chat-template."
 # For each kind of row: its name in messages, and the usual objective for it.
@@ -32,12 +38,14 @@ _ANSWERS = {"preference": ("chosen", "rejected"), "unpaired": ("completion",)}
 
 @dataclass
 class Tokenized:
+    """A row with its examples, each a list of sequences."""
+
     row: Row  # as it is trained
     examples: list[list[TokenSequence]] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
 
-    def note(self, kind: str, what: str, fix: str, bad: bool = False) -> None:
-        self.problems.append(Problem(kind, self.row.where, what, fix, bad))
+    def note(self, kind: str, what: str, fix: str, bad: bool = False, unit: str = "rows") -> None:
+        self.problems.append(Problem(kind, self.row.where, what, fix, bad, unit=unit))
 
 
 def kind_of(content: dict[str, Any]) -> DataKind:
@@ -66,14 +74,39 @@ def check_kind(content: dict[str, Any], wanted: DataKind) -> None:
 
 @dataclass(frozen=True)
 class RowTokenizer:
+    """Renders rows as one kind, and fits them into `limit` tokens."""
+
     renderer: Renderer
     config: DataConfig
     kind: DataKind
     limit: int
+    _variants: dict[str, Renderer] = field(default_factory=dict, compare=False, repr=False)
 
     def tokenize(self, rows: Sequence[Row]) -> list[Tokenized]:
         """Many rows at once, so that the tokenizer can use every core."""
-        results = [Tokenized(row) for row in rows]
+        results = []
+        for variables, run in itertools.groupby(rows, lambda row: row.content.get(TEMPLATE_KWARGS)):
+            alike = [Tokenized(row) for row in run]
+            results += alike
+            try:
+                renderer = self._renderer_with(variables) if variables else self.renderer
+            except InputError as error:
+                for result in alike:
+                    _refuse(result, Refusal(error.what))
+                continue
+            replace(self, renderer=renderer)._tokenize(alike)
+        return results
+
+    def _renderer_with(self, variables: dict[str, Any]) -> Renderer:
+        """For rows with `chat_template_kwargs`. Making one probes the template, so the latest are kept."""
+        key = json.dumps(variables, sort_keys=True)
+        if key not in self._variants:
+            if len(self._variants) >= _MOST_VARIANTS:
+                self._variants.clear()
+            self._variants[key] = self.renderer.variant(self.renderer.thinking_mode, variables)
+        return self._variants[key]
+
+    def _tokenize(self, results: list[Tokenized]) -> None:
         texts: list[list[Marked]] = []
         for result in results:
             try:
@@ -81,14 +114,13 @@ class RowTokenizer:
             except (Refusal, BadRow) as error:
                 texts.append([])
                 _refuse(result, error)
-        encoded = iter(self.renderer.encoder.encode([text for own in texts for text in own]))
-        for result, own in zip(results, texts, strict=True):
+        encoded = iter(self.renderer.encoder.encode([text for row_texts in texts for text in row_texts]))
+        for result, row_texts in zip(results, texts, strict=True):
             try:
-                if own:
-                    self._fit(result, [next(encoded) for _ in own])
+                if row_texts:
+                    self._fit(result, [next(encoded) for _ in row_texts])
             except (Refusal, BadRow) as error:
                 _refuse(result, error)
-        return results
 
     def _lay_out(self, result: Tokenized) -> list[Marked]:
         """The row's texts; or none, if it is dealt with here."""
@@ -112,8 +144,9 @@ class RowTokenizer:
                 result.note("nothing to train", "the text is empty; the row is left out", "Remove the row.")
             return []
         messages = content["messages"]
+        if opening := opening_reply(result.row):
+            result.problems.append(opening)
         if messages and is_trained(messages[0]):
-            result.note("reply without a prompt", "it opens with a reply, which is not trained", "Put a message first.")
             messages = content["messages"] = [messages[0] | {"weight": 0}, *messages[1:]]
         if not any(map(is_trained, messages)):
             result.note("nothing to train", "it has no reply to train; the row is left out", "Add a reply.")
@@ -179,17 +212,26 @@ class RowTokenizer:
             result.note("cut into windows", f"it is longer than {self.limit} tokens ({cuts})", _LONGER)
 
     def _truncate(self, result: Tokenized, sequences: list[TokenSequence]) -> None:
-        cut = [one.truncated(self.limit) for one in sequences]
-        if not all(one.trained.any() for one in cut) or (self.kind == "preference" and _same(*cut)):
+        cut = [sequence.truncated(self.limit) for sequence in sequences]
+        lost = sum(int(whole.trained[len(kept) :].sum()) for whole, kept in zip(sequences, cut, strict=True))
+        if not all(kept.trained.any() for kept in cut) or (self.kind == "preference" and _same(*cut)):
             what = f"its prompt leaves no room for a reply within {self.limit} tokens, so it is left out"
-            with_image = any(one.images for one in sequences)
-            result.note(
-                "prompt too long", what, "Lower --image-size, or raise --max-length." if with_image else _LONGER
-            )
-            return
-        result.examples.append(cut)
-        if lost := sum(int(one.trained[len(kept) :].sum()) for one, kept in zip(sequences, cut, strict=True)):
-            result.note("reply cut short", f"a reply loses its last {lost} tokens, and so its end token", _LONGER)
+            with_image = any(sequence.images for sequence in sequences)
+            fix = "Lower --image-size, or raise --max-length." if with_image else _LONGER
+            result.note("prompt too long", what, fix, unit="replies")
+        elif lost and self.kind == "supervised" and _is_agents_work(result.row):
+            what = f"a reply is {lost} tokens too long, and is not trained, since half a call or edit is a wrong one"
+            result.note("reply too long", what, _LONGER, unit="replies")
+        else:
+            result.examples.append(cut)
+            if lost:
+                what = f"a reply loses its last {lost} tokens, and so its end token"
+                result.note("reply cut short", what, _LONGER, unit="replies")
+
+
+def _is_agents_work(row: Row) -> bool:
+    calls_tools = any("tool_calls" in message for message in row.content["messages"])
+    return calls_tools or (row.group or "").startswith(GROUP_PREFIX)
 
 
 def _has_turns(messages: list[Message]) -> bool:
