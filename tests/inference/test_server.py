@@ -15,30 +15,10 @@ import pytest
 
 from tests.taught import GREETING, IMAGE_QUESTION, IMAGES, TOOLS
 from workbench.cli import main
-from workbench.config.chat import LoadSettings, ReplySettings
+from workbench.config.chat import ReplySettings
 from workbench.data.images import data_url
 from workbench.errors import OutOfMemory
-from workbench.inference.model import Model
 from workbench.inference.server import Server
-from workbench.inference.source import find_source
-
-
-@pytest.fixture
-def start(taught):
-    """Serves the run from a thread that loads it too. Returns a client and the model."""
-    running = []
-
-    def start(engine="auto", key=None, run=taught):
-        server, owner = Server("127.0.0.1", 0, key, ReplySettings()), ThreadPoolExecutor(1)
-        model = owner.submit(Model, find_source(run), LoadSettings(engine=engine)).result()
-        running.append((server, owner.submit(server.serve, model, "taught")))
-        return openai.OpenAI(base_url=server.address, api_key=key or "none", max_retries=0, timeout=120), model
-
-    yield start
-    for server, serving in running:
-        server.stop()
-        serving.result()
-        server.close()
 
 
 def ask(client, text="Hello", model="taught", **options):
@@ -61,7 +41,9 @@ def test_replies_whole_streamed_and_at_the_same_time(start, engine_name):
     *chunks, last = ask(client, stream=True, stream_options={"include_usage": True})
     assert len(chunks) > 3 and chunks[0].choices[0].delta.role == "assistant"
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == GREETING
-    assert (chunks[-1].choices[0].finish_reason, last.usage) == ("stop", whole.usage)
+    assert chunks[-1].choices[0].finish_reason == "stop"
+    assert (last.usage.prompt_tokens, last.usage.total_tokens) == (len(prompt), whole.usage.total_tokens)
+    assert [usage.prompt_tokens_details.cached_tokens for usage in (whole.usage, last.usage)] == [0, len(prompt) - 1]
 
     with ThreadPoolExecutor(6) as clients:
         replies = list(clients.map(lambda name: ask(client, model=name, max_tokens=30), ["taught", "base"] * 3))

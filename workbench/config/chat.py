@@ -23,6 +23,19 @@ class LoadSettings(Settings):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ServeSettings(Settings):
+    """What the server does beside answering."""
+
+    title = "Serving"
+
+    context_length: int | None = setting(
+        None, "Longest conversation in tokens. Default: the model's limit, or what memory holds.", least=16
+    )
+    constrain: bool = setting(True, "Hold every tool call to its tool's schema.")
+    record: str | None = setting(None, "Keep the conversations as a dataset of this name.", free_text=True)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ReplySettings(Settings):
     """How the tokens of a reply are sampled."""
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import logging
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -13,6 +14,8 @@ from workbench.errors import Failure, InputError
 from workbench.replies.call_formats import Tools, functions_by_name
 from workbench.replies.grammar import Grammar, literal
 from workbench.replies.parsing import REASONING_TAGS
+
+log = logging.getLogger(__name__)
 
 _SPACE = r"/[ \n]{1,2}/?"
 _SPECIAL = b"\xff"  # llguidance's mark on a token that no text matches
@@ -46,7 +49,13 @@ class Constraints:
             return None
         schema = None if requirements.calls == "required" else requirements.json_schema
         optional = requirements.calls == "auto" and schema is None
-        matcher = self._compiled(json.dumps([tools, schema, requirements.parallel_calls, optional]))
+        try:
+            matcher = self._compiled(json.dumps([tools, schema, requirements.parallel_calls, optional]))
+        except InputError as error:
+            if not optional or requirements.tool_names is not None:
+                raise
+            log.warning("Calls are not held to a grammar. %s", error)  # the request itself asked for none
+            return None
         trigger = self.renderer.replies.call_syntax.opening if optional else None
         may_reason = self.renderer.writes_reasoning and self.renderer.thinking_mode != "off"
         return Constraint(self.vocabulary, matcher.deep_copy(), trigger, opening, may_reason)

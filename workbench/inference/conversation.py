@@ -34,6 +34,7 @@ class Reply:
     tokens: int = 0
     seconds: float = 0.0  # since its first token
     cached_tokens: int = 0  # of the prompt, which came from the prompt cache
+    reasoning_tokens: int = 0  # of its `tokens`
     stop_text: str | None = None  # the one that ended it
     logprob: TokenLogprob | None = None  # of its last token, if that was asked for
 

@@ -30,7 +30,7 @@ from workbench.models.base_weights import base_of
 from workbench.models.rope import scaled_config
 from workbench.progress import OnProgress, Progress, ignore
 from workbench.public_names import public_name
-from workbench.replies.parsing import Message, Tools
+from workbench.replies.parsing import Message, Tools, split_reasoning
 from workbench.replies.streaming import GrowingText
 
 log = logging.getLogger(__name__)
@@ -225,11 +225,14 @@ class _ReplyWriter:
         text = self._opening + (self._text.whole() if finish else self._text.so_far())
         if self._is_chat and self._renderer.replies.needs_translation:
             text = self._renderer.replies.translated(text) if finish else ""
+        reasoning, answer = split_reasoning(text)
+        is_reasoning = bool(reasoning) and not answer and finish != "stop"
         self.reply = dataclasses.replace(
             self.reply,
             text=text,
             finish=finish,
             tokens=count,
+            reasoning_tokens=count if is_reasoning else self.reply.reasoning_tokens,
             seconds=time.perf_counter() - self._started,
             stop_text=self._text.stop if self._text.stop in self._stops else None,
             logprob=self._sampler.last_logprob,

@@ -5,7 +5,7 @@ from typing import Any
 from workbench.data.records import Notes
 from workbench.data.schemas.cells import as_list, as_text, decoded
 from workbench.data.schemas.messages import conversation, untrained
-from workbench.data.schemas.registry import Object, rewrites, without
+from workbench.data.schemas.registry import Object, rewrites, standardize, without
 
 _CALLS = ("function_call", "custom_tool_call")
 _ITEMS = ("message", "reasoning", *_CALLS)
@@ -60,7 +60,9 @@ def openai_item(item: Object, notes: Notes) -> list[Object] | None:
 @rewrites("tool", "tools")
 def openai_namespace(tool: Object, notes: Notes) -> list[Object] | None:
     """A call names its namespace apart from its function, so the functions keep their own names."""
-    return list(tool["tools"]) if tool.get("type") == "namespace" else None
+    if tool.get("type") != "namespace":
+        return None
+    return [member for given in tool["tools"] for member in standardize("tool", given, notes)]
 
 
 @rewrites("tool", "type")
