@@ -6,7 +6,7 @@ from pathlib import Path
 
 GPU_INTERRUPTED = (
     "macOS ended the GPU's work to keep the display responsive (“Impacting Interactivity”). Checkpoints are unharmed: "
-    "resume to go on. If it happens again, let the display sleep while the run trains, or lower --chunk-size."
+    "resume to go on. If it happens again, let the display sleep while the run trains, or lower --pack-tokens."
 )
 
 

@@ -38,11 +38,8 @@ def train(
     whole or not at all."""
 
     def forward(*features: mx.array) -> list[mx.array]:
-        return [
-            token_logprobs(
-                _logits(model, pack, encoded and EncodedImages(encoded.packed_images, *features)), _targets(pack)
-            )
-        ]
+        images = EncodedImages(encoded.packed_images, *features) if encoded else None
+        return [token_logprobs(_logits(model, pack, images), _targets(pack))]
 
     trained = list(optimizer.parameters.values())
     recomputed = [layer for layer, mode in zip(model.layers, modes, strict=False) if mode != "none"]

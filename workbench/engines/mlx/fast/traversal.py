@@ -95,7 +95,8 @@ class Traversal:
         staged, loss_chunk = self._staged, self._plan.loss_chunk
         first = 0 if self._trained_features else staged.first_trained
         piece_pass = self._pass(piece, seed)
-        hidden = piece_pass.forward([*[None] * first, *self._plan.recomputed(len(piece.tokens))[first:]], store=False)
+        modes = [None if index < first else mode for index, mode in enumerate(self._plan.recomputed(len(piece.tokens)))]
+        hidden = piece_pass.forward(modes, store=False)
         if callable(weights):
             weights = weights(head.score(staged.parts, hidden, piece.target_tokens, loss_chunk).logprobs)
         logprobs, grad_hidden = head.backward(

@@ -33,10 +33,10 @@ class SmolTower(nn.Module):
         self.connector = _group(modality_projection=_group(proj=projection))
 
     def embed(self, image: ImageInput, pixels: mx.array) -> mx.array:
-        own, grid, patch = self.vision_model.embeddings, self._shape.grid, self._shape.patch[-1]
+        embeddings, grid, patch = self.vision_model.embeddings, self._shape.grid, self._shape.patch[-1]
         patches = pixels[..., : grid * patch, : grid * patch].reshape(-1, 3, grid, patch, grid, patch)
         patches = patches.transpose(0, 2, 4, 1, 3, 5).reshape(len(pixels), grid**2, -1)
-        return own.patch_embedding(patches) + own.position_embedding(mx.arange(grid**2))
+        return embeddings.patch_embedding(patches) + embeddings.position_embedding(mx.arange(grid**2))
 
     def steps(self, image: ImageInput) -> list[tuple[nn.Module, Step]]:
         return [(layer, functools.partial(self._step, layer)) for layer in self.vision_model.encoder.layers]
@@ -103,9 +103,9 @@ class QwenTower(nn.Module):
 
     def project(self, states: mx.array) -> mx.array:
         levels = []
-        for own, x in zip([self.visual.merger, *self.visual.deepstack_merger_list], states, strict=True):
-            normed = own.norm(x.reshape(-1, own.norm.dims)).reshape(x.shape)
-            levels.append(own.linear_fc2(nn.gelu(own.linear_fc1(normed))))
+        for merger, x in zip([self.visual.merger, *self.visual.deepstack_merger_list], states, strict=True):
+            normed = merger.norm(x.reshape(-1, merger.norm.dims)).reshape(x.shape)
+            levels.append(merger.linear_fc2(nn.gelu(merger.linear_fc1(normed))))
         return mx.stack(levels)
 
     def _places(self, image: ImageInput) -> np.ndarray:
@@ -142,7 +142,7 @@ class _Patches(nn.Module):
 def _attend(*heads: mx.array) -> mx.array:
     """From queries, keys and values as (tiles, patches, heads, size)."""
     scale = heads[0].shape[-1] ** -0.5
-    mixed = mx.fast.scaled_dot_product_attention(*(one.swapaxes(1, 2) for one in heads), scale=scale)
+    mixed = mx.fast.scaled_dot_product_attention(*(part.swapaxes(1, 2) for part in heads), scale=scale)
     return mixed.swapaxes(1, 2).flatten(2)
 
 
