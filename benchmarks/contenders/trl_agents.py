@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from datasets import Dataset
 from trl import GRPOTrainer, KTOTrainer
@@ -27,7 +28,10 @@ def run(case: Case, steps: list[list[Example]], settings: dict[str, Any], clock:
             {"prompt": words(row.tokens[~row.trained]), "completion": words(row.tokens[row.trained]), "label": label}
             for row, label in agent_workload.labelled(examples)
         ]
-        KTOTrainer(model, args=config, train_dataset=Dataset.from_list(rows), **shared).train()
+        # The trainer shuffles its rows once. Given in the inverse order, they make the same steps as ours.
+        order = Dataset.from_dict({"row": range(len(rows))}).shuffle(seed=config.seed)["row"]
+        dataset = Dataset.from_list([rows[place] for place in np.argsort(order)])
+        KTOTrainer(model, args=config, train_dataset=dataset, **shared).train()
     else:
         _grpo(case, model, config, examples, clock, shared).train()
     return torch.cuda.max_memory_allocated() if peer.DEVICE == "cuda" else None

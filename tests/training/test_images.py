@@ -76,7 +76,7 @@ def test_grpo_draws_scores_and_trains_with_the_image(config, files, tmp_path, en
 
     trainer = Trainer.load(run.config.replace(temperature=1e-6, max_new_tokens=16))
     batch = trainer.objective.prepare(trainer._batch(1), 1)
-    assert len({one["reply"] for one in trainer.objective.latest}) == 2
+    assert len({one["reply"] for one in trainer.objective.latest_rollouts()}) == 2
     assert len({rollout.sequences[0].images for rollout in batch.examples}) == 2
 
 
