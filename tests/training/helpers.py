@@ -23,8 +23,8 @@ def random_examples(count, seed=0, sequences=1):
     for row in range(count):
         prompt = [*range(10, 40), *random.integers(3, 500, 4 + row)]
         replies = [random.integers(3, 500, random.integers(2, 20)) for _ in range(sequences)]
-        own = [TokenSequence([*prompt, *reply], [0] * len(prompt) + [1] * len(reply)) for reply in replies]
-        examples.append(Example(tuple(own), row))
+        replied = [TokenSequence([*prompt, *reply], [0] * len(prompt) + [1] * len(reply)) for reply in replies]
+        examples.append(Example(tuple(replied), row))
     return examples
 
 
@@ -36,7 +36,7 @@ def assert_same_run(run, expected, tolerance=1e-6):
     assert curve(run, "step") == curve(expected, "step")
     for name in ("loss", "val_loss", "lr", "grad_norm", "trained_tokens"):
         assert curve(run, name) == pytest.approx(curve(expected, name), rel=tolerance, abs=tolerance)
-    weights, wanted = (read_adapter(one.result()).weights for one in (run, expected))
+    weights, wanted = (read_adapter(each.result()).weights for each in (run, expected))
     assert weights.keys() == wanted.keys()
     assert max(np.abs(weights[name] - wanted[name]).max() for name in wanted) <= tolerance
     assert any(array.any() for name, array in wanted.items() if "lora_B" in name)
@@ -58,5 +58,5 @@ def gradients_of_step(trainer, take_step):
 
 def relative_error(arrays, wanted):
     assert arrays.keys() == wanted.keys()
-    ours, theirs = (np.concatenate([one[name].ravel() for name in wanted]) for one in (arrays, wanted))
+    ours, theirs = (np.concatenate([side[name].ravel() for name in wanted]) for side in (arrays, wanted))
     return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)

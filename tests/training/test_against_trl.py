@@ -43,7 +43,7 @@ def assert_same_step(ours, theirs, inputs, take_step):
     theirs.model.zero_grad()
     loss = theirs.compute_loss(theirs.model, inputs)
     loss.backward()
-    trained = {name: one for name, one in theirs.model.named_parameters() if one.requires_grad}
+    trained = {name: weight for name, weight in theirs.model.named_parameters() if weight.requires_grad}
     gradients, metrics = gradients_of_step(ours, take_step)
     assert metrics["loss"] == pytest.approx(loss.item(), rel=1e-4, abs=1e-6)
     assert relative_error(gradients, {n.replace(".default", ""): p.grad.numpy() for n, p in trained.items()}) < 1e-4
@@ -141,8 +141,8 @@ def test_grpo(config, tmp_path, engine_name, monkeypatch, changes, settings):
     sequences = [rollout.sequences[0] for rollout in batch.examples]
     starts = [len(prompt.sequences[0]) for prompt in prompts for _ in range(4)]
     drawn = {
-        "prompt_ids": [one.tokens[:start].tolist() for one, start in zip(sequences, starts, strict=True)],
-        "completion_ids": [one.tokens[start:].tolist() for one, start in zip(sequences, starts, strict=True)],
+        "prompt_ids": [sequence.tokens[:start].tolist() for sequence, start in zip(sequences, starts, strict=True)],
+        "completion_ids": [sequence.tokens[start:].tolist() for sequence, start in zip(sequences, starts, strict=True)],
         "logprobs": None,
     }
     rows = [ours.data.row(prompt).content for prompt in prompts for _ in range(4)]
@@ -162,4 +162,4 @@ def test_grpo(config, tmp_path, engine_name, monkeypatch, changes, settings):
     assert updates[0]["equal_groups"] == pytest.approx(1 / 3)
     if changes:
         assert updates[1]["clipped"] > 0
-        assert [one["kl"] for one in updates] == pytest.approx(theirs._metrics["train"]["kl"], rel=1e-3)
+        assert [update["kl"] for update in updates] == pytest.approx(theirs._metrics["train"]["kl"], rel=1e-3)

@@ -35,7 +35,7 @@ def files(tmp_path, monkeypatch):
 
 def rows(images):
     """Only the image tells which answer is right."""
-    return [{"image": one, "question": "What?", "answer": word} for one, word in zip(images, ANSWERS, strict=True)]
+    return [{"image": image, "question": "What?", "answer": word} for image, word in zip(images, ANSWERS, strict=True)]
 
 
 def test_sft_learns_from_images_and_shows_it_in_sample_replies(config, files, engine_name):
@@ -71,12 +71,12 @@ def test_grpo_draws_scores_and_trains_with_the_image(config, files, tmp_path, en
     config = config.replace(objective="grpo", engine=engine_name, reward=["mine.py:red", "length:9"], generations=3)
     run = train(config, examples=rows(files), steps=1, max_new_tokens=6)
     reds = {Image.open(file).getpixel((0, 0))[0] for file in files}
-    assert {one["rewards"]["red"] for one in run.rollouts()} == reds and curve(run, "grad_norm")[0] > 0
-    assert {one["prompt"] for one in run.rollouts()} == {"What?"}
+    assert {rollout["rewards"]["red"] for rollout in run.rollouts()} == reds and curve(run, "grad_norm")[0] > 0
+    assert {rollout["prompt"] for rollout in run.rollouts()} == {"What?"}
 
     trainer = Trainer.load(run.config.replace(temperature=1e-6, max_new_tokens=16))
     batch = trainer.objective.prepare(trainer._batch(1), 1)
-    assert len({one["reply"] for one in trainer.objective.latest_rollouts()}) == 2
+    assert len({rollout["reply"] for rollout in trainer.objective.latest_rollouts()}) == 2
     assert len({rollout.sequences[0].images for rollout in batch.examples}) == 2
 
 

@@ -21,7 +21,9 @@ def test_a_step_is_a_mean_over_its_tokens_however_it_is_cut(config, engine_name)
     alone = [gradients_of_step(one_by_one, lambda e=e: one_by_one.train_step([e])) for e in examples]
     shares = np.array([example.trained_tokens for example in examples]) / sum(e.trained_tokens for e in examples)
     loss = shares @ [metrics["loss"] for _, metrics in alone]
-    wanted = {name: sum(s * own[name] for s, (own, _) in zip(shares, alone, strict=True)) for name in alone[0][0]}
+    wanted = {
+        name: sum(s * gradients[name] for s, (gradients, _) in zip(shares, alone, strict=True)) for name in alone[0][0]
+    }
     assert abs(loss - np.mean([metrics["loss"] for _, metrics in alone])) > 1e-3
 
     computed = []
@@ -102,7 +104,7 @@ def test_the_loop_keeps_nothing_of_earlier_steps(config):
 def test_the_curriculum_shortens_sequences_but_drops_no_token(config):
     config = config.replace(data="lighthouse-log", max_length=128, steps=4, val_fraction=0)
     plain, growing = Trainer.load(config), Trainer.load(config.replace(curriculum_length=16, curriculum_steps=3))
-    longest = [max(len(one) for e in growing.examples(step) for one in e.sequences) for step in (1, 2, 3, 4)]
+    longest = [max(len(sequence) for e in growing.examples(step) for sequence in e.sequences) for step in (1, 2, 3, 4)]
     assert longest[:3] == [16, 32, 64] and longest[3] > 100
     first, second = (trainer.train_step(trainer.examples(1)) for trainer in (plain, growing))
     assert first["trained_tokens"] == second["trained_tokens"]

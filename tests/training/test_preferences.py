@@ -43,7 +43,7 @@ def test_dpo_after_sft_takes_that_adapter_as_its_reference(config, engine_name):
     sft = train(config)
     run = train(config, objective="dpo", data="short-answers", start_from=sft.name, lr=0, steps=1)
     assert curve(resume(run, steps=2)) == pytest.approx([np.log(2)] * 2, abs=1e-5)  # step 2 meets new pairs
-    weights, started = (read_adapter(one.result()).weights for one in (run, sft))
+    weights, started = (read_adapter(each.result()).weights for each in (run, sft))
     assert all(np.array_equal(weights[name], started[name]) for name in started)
 
 

@@ -26,6 +26,6 @@ def test_workers_are_balanced_by_computed_tokens_not_by_examples():
     def example(tokens):
         return Example((TokenSequence(tokens, [1] * len(tokens)),))
 
-    alike = [example([1] * 300 + [own] * 10) for own in range(2, 12)]  # 3,100 tokens, of which 390 are computed
-    unlike = [example([own] * 200) for own in (20, 21)]
+    alike = [example([1] * 300 + [token] * 10) for token in range(2, 12)]  # 3,100 tokens, of which 390 are computed
+    unlike = [example([token] * 200) for token in (20, 21)]
     assert [len(packs[0].tokens) for packs in parts(alike + unlike, 2)] == [390, 398]
