@@ -47,7 +47,11 @@ SHAPES = {
     "qwen3.5-2b": _qwen3_5(2048, 6144, 24, 8, 2, value_heads=16),
     "qwen3.5-4b": _qwen3_5(2560, 9216, 32, 16, 4, value_heads=32),
     "smollm3-3b": _config("smollm3", 2048, 11008, 36, 16, 4, vocab_size=128256, no_rope_layer_interval=4),
+    # StarCoder2-3B has no family's file, and takes the general fast path.
+    "starcoder2-3b": _config("starcoder2", 3072, 12288, 30, 24, 2, vocab_size=49152, sliding_window=4096)
+    | {"hidden_act": "gelu_pytorch_tanh", "bos_token_id": 1},
     # To try a benchmark out.
+    "starcoder2-toy": _config("starcoder2", 128, 256, 2, 2, 1, vocab_size=49152, sliding_window=4096, bos_token_id=1),
     "qwen-toy": _qwen2(128, 256, 2, 2, 1),
     "qwen3.5-toy": _qwen3_5(128, 256, 4, 2, 1, value_heads=16),
 }
@@ -88,7 +92,7 @@ def first_adapter(name: str) -> Path:
 
 def _linear_layers(architecture: Architecture) -> Shapes:
     return {
-        f"model.layers.{index}.{owner}.{name}": shape
+        f"model.layers.{index}.{name if '.' in name else f'{owner}.{name}'}": shape
         for index, layer in enumerate(architecture.layers)
         for owner, shapes in (
             ("linear_attn" if layer.kind == "linear" else "self_attn", layer.attention),
@@ -98,10 +102,27 @@ def _linear_layers(architecture: Architecture) -> Shapes:
     }
 
 
+def _random_weights_of_any_model(config: Config, sample: Callable[..., np.ndarray]) -> dict[str, np.ndarray]:
+    """transformers tells their names and shapes."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with torch.device("meta"):
+        empty = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config))
+    return {
+        name: np.ones(weight.shape, ml_dtypes.bfloat16) if name.endswith("norm.weight") else sample(*weight.shape)
+        for name, weight in empty.named_parameters()
+    }
+
+
 def _write_model(folder: Path, config: Config) -> None:
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     architecture, hidden = Architecture.from_config(config), config["hidden_size"]
     sample = random_matrices(config["vocab_size"] * hidden)
+
+    if architecture.path != "tuned":
+        save_file(_random_weights_of_any_model(config, sample), folder / "model.safetensors", {"format": "pt"})
+        return
 
     def norm(size: int) -> np.ndarray:
         """Qwen3.5 adds one to its norms' weights."""

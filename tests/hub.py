@@ -194,6 +194,8 @@ class _Handler(BaseHTTPRequestHandler):
         commit, files = self.files("model", name, revision)
         if path not in files:
             raise _Refused(404, {"error": "Entry not found"}, {"X-Error-Code": "EntryNotFound"})
+        if part := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):  # a safetensors header
+            return self.answer(206, files[path][int(part[1]) : int(part[2]) + 1])
         content, start = files[path], int(re.search(r"\d+", self.headers.get("Range", "0"))[0])
         self.send_response(206 if start else 200)
         self.send_header("ETag", f'"{hashlib.sha1(content).hexdigest()}"')

@@ -11,22 +11,9 @@ from tabs.components.page import handler
 from workbench.data.sources.library import all_sets
 from workbench.errors import Failure, InputError
 from workbench.machine import default_model, this_machine
+from workbench.models.suggested import suggestions
+from workbench.models.support import WRITERS
 
-# Billions of parameters.
-_SUGGESTED = {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": 0.135,
-    "HuggingFaceTB/SmolVLM-256M-Instruct": 0.256,
-    "Qwen/Qwen3-0.6B": 0.6,
-    "Qwen/Qwen3-1.7B": 1.7,
-    "Qwen/Qwen3-VL-2B-Instruct": 2.1,
-    "Qwen/Qwen2.5-Coder-3B-Instruct": 3.1,
-    "Qwen/Qwen3-4B-Instruct-2507": 4.0,
-    "Qwen/Qwen2.5-Coder-7B-Instruct": 7.6,
-    "Qwen/Qwen3-14B": 14.8,
-}
-_SHARE_FOR_WEIGHTS = 0.45
-_MOST_ON_A_CPU = 1  # larger ones may fit, but take days
-_CAUSAL_MODELS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 _TASKS = ("text-generation", "image-text-to-text")
 _MOST_FOUND = 8
 
@@ -72,14 +59,7 @@ def data_choices() -> list[tuple[str, str]]:
 
 def model_choices() -> list[tuple[str, str]]:
     """Suggestions that fit this machine, and the models that are downloaded, as a dropdown's choices."""
-    machine = this_machine()
-    room = machine.memory * _SHARE_FOR_WEIGHTS / 1e9
-    notes: dict[str, list[str]] = {}
-    for model, size in _SUGGESTED.items():
-        # A parameter takes 2 bytes in bf16, and about 0.65 in 4 bits.
-        if 0.65 * size <= room and (machine.device != "cpu" or size <= _MOST_ON_A_CPU):
-            notes[model] = ["images"] if "VL" in model else []
-            notes[model].append("fits" if 2 * size <= room else "fits in 4 bits")
+    notes = suggestions(this_machine())
     for model in _downloaded():
         notes.setdefault(model, []).append("downloaded")
     return [(model + ASIDE + ", ".join(words), model) for model, words in notes.items()]
@@ -89,5 +69,5 @@ def _downloaded() -> Iterator[str]:
     for folder in sorted(Path(constants.HF_HUB_CACHE).glob("models--*")):
         configs = [weights.with_name("config.json") for weights in folder.glob("snapshots/*/*.safetensors")]
         described = "".join(path.read_text(errors="replace") for path in set(configs) if path.is_file())
-        if any(kind in described for kind in _CAUSAL_MODELS):
+        if any(kind in described for kind in WRITERS):
             yield folder.name.removeprefix("models--").replace("--", "/")

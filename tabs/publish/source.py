@@ -19,6 +19,7 @@ from workbench.config.settings import describe
 from workbench.config.source import SourceConfig
 from workbench.evaluation import stored
 from workbench.export.record import PRECISIONS, Export, ExportConfig, exports_folder
+from workbench.models.support import usual_format
 from workbench.storage import PARTIAL
 from workbench.subprocesses import SubprocessStopped
 
@@ -85,7 +86,7 @@ class Source:
         return Choice(str(run.path), ExportConfig(**self._exporting.read_from(shown)), version, out)
 
     def _usual_format(self, name: str | None) -> str:
-        return "merged" if name and self._page.find_run(name).config.method == "full" else "peft"
+        return usual_format(self._page.find_run(name).config) if name else "peft"
 
     def _carry_data(self, settings: Values, carried: list[Any] | None) -> Shown:
         """The Data tab's choice, where it is new. Otherwise what was chosen here stays."""

@@ -13,6 +13,7 @@ from tabs.components.page import Widgets
 from tabs.components.wording import Fix
 from workbench import units
 from workbench.config.train import TrainConfig
+from workbench.models.support import outlook
 from workbench.runs.preflight.fit_check import Advice, Remedy
 from workbench.training.schedule import resolve
 
@@ -22,7 +23,18 @@ ReadConfig = Callable[..., TrainConfig]  # from the values of the form's fields
 def verdict(config: TrainConfig, advice: Advice, form: Form) -> str:
     """Whether the run fits, with a button for each change that would make it fit."""
     fit = notices.notice(str(advice), [form], "good" if advice.fits else "warning")
-    return fit + _remedies(advice.remedies) + rate_warning(config)
+    return fit + _remedies(advice.remedies) + prospects(config) + rate_warning(config)
+
+
+def prospects(config: TrainConfig) -> str:
+    """The speed and the exports that this model will get."""
+    found = outlook(config)
+    shown = views.note(found.speed, "warning") if found.path == "plain" else views.note(found.speed)
+    shown += views.facts({"Exports as": ", ".join(found.exports)})
+    if found.ready_copy:
+        shown += views.note("This model has a ready 4-bit copy, which is less than a third of the download.")
+        shown += notices.buttons([Fix("Use the 4-bit copy", {"model": found.ready_copy})])
+    return shown
 
 
 def rate_warning(config: TrainConfig) -> str:

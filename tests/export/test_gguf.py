@@ -193,5 +193,5 @@ def test_a_template_that_ollama_cannot_have_is_reported(tmp_path):
 
 
 def test_other_architectures_are_refused_with_a_way_out(trained):
-    with pytest.raises(InputError, match=r"not phi3.*convert_hf_to_gguf"):
+    with pytest.raises(InputError, match=r"not written for phi3.*convert_hf_to_gguf"):
         export(trained("phi3"), GGUF)

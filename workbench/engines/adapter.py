@@ -89,9 +89,9 @@ def is_router(name: str) -> bool:
     return not _ROUTERS.isdisjoint(name.split("."))
 
 
-def _is_adapted_by_default(name: str) -> bool:
+def _is_adapted_by_default(name: str, engine: str) -> bool:
     """Not those that only one of the libraries holds as a linear layer."""
-    return not (is_router(name) or name.endswith("kv_b_proj"))
+    return not (is_router(name) or name.endswith("kv_b_proj") or (engine == "mlx" and ".experts." in name))
 
 
 def choose_layers(linear_layers: Shapes, config: EngineConfig, family: Family) -> Shapes:
@@ -112,7 +112,7 @@ def choose_layers(linear_layers: Shapes, config: EngineConfig, family: Family) -
         name: linear_layers[name]
         for name, index in indices.items()
         if index >= count - (config.layers or count)
-        and (kinds[name] in wanted if wanted else _is_adapted_by_default(name))
+        and (kinds[name] in wanted if wanted else _is_adapted_by_default(name, config.engine))
     }
     if not chosen:
         raise InputError("--targets", "no linear layer is left to adapt", "Choose more --targets or --layers.")

@@ -332,7 +332,7 @@ class BaseEngine(ABC):
             self._features.weights_changed()
 
     def _reason_against_fast_path(self, backward: bool) -> str | None:
-        if not self.architecture.has_fast_path:
+        if self.architecture.family.path_on(self.config.engine) == "plain":
             return f"models of the type {self.architecture.family.model_type!r} have layers that can't be packed here"
         pack = check.tiny_tree(self.architecture.vocabulary)
         try:

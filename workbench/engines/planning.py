@@ -11,8 +11,9 @@ from workbench.data.examples import Example
 from workbench.data.packing import Pack, make_pack, make_packs
 from workbench.data.pieces import Outline, Tree, Visit, parts_an_example, visits
 from workbench.engines.memory import LEAST_CHUNK, Plan, memory_limit
-from workbench.machine import choose_dtype, choose_engine, this_machine
+from workbench.machine import choose_dtype, this_machine
 from workbench.models.architecture import Architecture
+from workbench.models.support import engine_for
 
 # Two sizes of piece for each doubling.
 _PIECE_SIZES = [base << shift for shift in range(12) for base in (LEAST_CHUNK, 3 * LEAST_CHUNK // 2)]
@@ -162,9 +163,12 @@ class Estimate:
 
 def estimate(config: EngineConfig, longest: int, step_tokens: int | None = None, reserved: int = 0) -> Estimate:
     """The peak memory of training on sequences up to `longest`, in steps that compute up to `step_tokens`."""
-    engine = choose_engine(config.engine)
+    architecture = Architecture.of(config.model)
+    engine = engine_for(config.model, architecture.family, config.engine)
     config = config.replace(engine=engine, dtype=choose_dtype(config.dtype, engine))
-    plan = make_plan(config, Architecture.of(config.model), longest, reserved=reserved)
+    if architecture.family.path_on(engine) == "plain":
+        config = config.replace(packing="off")
+    plan = make_plan(config, architecture, longest, reserved=reserved)
     tokens = max(longest, min(plan.pack_tokens, step_tokens or plan.pack_tokens))
     if plan.depth_first:
         count, rest = divmod(tokens, longest)

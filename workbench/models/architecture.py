@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from workbench.errors import InputError
 from workbench.models import model_config
 from workbench.models.families import family_of
 from workbench.models.families.family import Family, LayerKind, Shapes, TrainingPath
@@ -47,7 +48,12 @@ class Architecture:
     @classmethod
     def of(cls, model: str) -> "Architecture":
         """Of a model in a folder or on the Hub. No weights are downloaded."""
-        return cls.from_config(model_config(model), stored_tensors(model))
+        config, tensors = model_config(model), stored_tensors(model)
+        try:
+            return cls.from_config(config, tensors)
+        except (LookupError, TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
+            what = f"its config.json is not one of its type ({type(error).__name__}: {error})"
+            raise InputError(model, what, "Download it again, or choose another model.") from None
 
     @classmethod
     def from_config(cls, config: dict[str, Any], tensors: StoredTensors | None = None) -> "Architecture":

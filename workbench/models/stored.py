@@ -51,7 +51,7 @@ def stored_tensors(model: str) -> StoredTensors:
     """Empty if the model has no weights, or they are not downloaded and the Hub doesn't tell."""
     files = weight_files(model_folder(model, weights=False))
     if not files and not Path(model).expanduser().is_dir():
-        return _on_the_hub(model)
+        return hub_tensors(model)
     tensors: StoredTensors = {}
     for path in files:
         try:
@@ -138,7 +138,8 @@ def _in_file(path: Path, modified: int) -> StoredTensors:
 
 
 @functools.lru_cache(16)
-def _on_the_hub(model: str) -> StoredTensors:
+def hub_tensors(model: str) -> StoredTensors:
+    """Asked for once, since the form estimates again at each change. Empty if the Hub doesn't tell."""
     import httpx2
     from huggingface_hub import HfApi, errors
 

@@ -5,14 +5,17 @@ from dataclasses import dataclass
 from workbench.config.engine import EngineConfig
 from workbench.errors import InputError
 from workbench.machine import choose_engine, this_machine
+from workbench.models import model_folder, weight_files
 from workbench.models.architecture import Architecture
 from workbench.models.families.family import Family, TrainingPath
 from workbench.models.families.general import General
+from workbench.models.rope import long_rope_threshold
 from workbench.models.stored import is_language, quantization
+from workbench.models.suggested import four_bit_copy
 
 WRITERS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")  # endings of transformers' classes that write text
 # The engines that train on a checkpoint, by its `quant_method`.
-_READERS = {
+_READERS: dict[str, tuple[str, ...]] = {
     "bitsandbytes": ("torch",),
     "fp8": ("torch", "mlx"),
     "mxfp4": ("torch", "mlx"),
@@ -21,7 +24,7 @@ _READERS = {
 _SPEEDS: dict[TrainingPath, str] = {
     "tuned": "This model trains on the tuned fast path.",
     "general": "This model trains packed, through its library's own layers: slower than on the tuned path.",
-    "plain": "This model trains one example at a time, which is many times slower than the fast path.",
+    "plain": "This run takes one example at a time, which is many times slower than the fast path.",
 }
 
 
@@ -31,20 +34,34 @@ class Outlook:
 
     path: TrainingPath
     exports: tuple[str, ...]  # formats
+    ready_copy: str | None  # the same model in 4 bits, where the run would download 16 bits to quantize them
 
     @property
-    def sentences(self) -> tuple[str, str]:
-        return _SPEEDS[self.path], f"It exports as {', '.join(self.exports)}."
+    def speed(self) -> str:
+        return _SPEEDS[self.path]
 
 
 def outlook(config: EngineConfig) -> Outlook:
-    """Raises `InputError` for a model that can't be trained so."""
+    """Raises `InputError` for a model that can't be trained with these settings."""
     architecture = Architecture.of(config.model)
     require_usable(config.model, architecture, config)
-    engine_for(config.model, architecture.family, config.engine)
+    engine = engine_for(config.model, architecture.family, config.engine)
     obstacles = export_obstacles(architecture, config.method)
     exports = tuple(format for format in ("peft", "mlx", "merged", "gguf") if format not in obstacles)
-    return Outlook(architecture.path, exports)
+    path = "plain" if config.packing == "off" else architecture.family.path_on(engine)
+    to_quantize = config.bits == 4 and engine == "mlx" and not weight_files(model_folder(config.model, weights=False))
+    return Outlook(path, exports, four_bit_copy(config.model) if to_quantize else None)
+
+
+def why_nothing_is_shared(model: str, longest: int) -> str | None:
+    """Why this model would compute every token of sequences up to this length, even where they share a prefix."""
+    family = Architecture.of(model).family
+    engine = choose_engine("auto") if this_machine().engines else "torch"
+    if family.path_on(engine) == "plain":
+        return "this model trains one example at a time"
+    if longest > (long_rope_threshold(family.config) or longest):
+        return "this model gives a prefix other rotary positions in long sequences than in short ones"
+    return None
 
 
 def require_usable(model: str, architecture: Architecture, config: EngineConfig) -> None:
@@ -70,13 +87,16 @@ def require_usable(model: str, architecture: Architecture, config: EngineConfig)
 def engine_for(model: str, family: Family, wanted: str) -> str:
     """The engine that reads this checkpoint. `wanted` is the setting, which may be "auto"."""
     settings = quantization(family.config)
+    readers: tuple[str, ...]
     if is_for_mlx_only(family):
         readers, what = ("mlx",), "is quantized for MLX" if settings else "is stored in MLX's layout"
     elif settings:
         method = settings.get("quant_method", "bitsandbytes")
-        readers, what = _READERS.get(method, ("torch",)), f"is quantized with {method}"  # type: ignore[assignment]
+        readers, what = _READERS.get(method, ()), f"is quantized with {method}"
     else:
         return choose_engine(wanted)
+    if not readers:
+        raise InputError(model, f"{what}, which neither engine trains on", "Choose the original model, with --bits 4.")
     if len(readers) > 1:
         return choose_engine(wanted)
     if readers[0] not in this_machine().engines:
@@ -118,7 +138,7 @@ def export_obstacles(architecture: Architecture, method: str) -> dict[str, str]:
         obstacles["mlx"] = "mlx-lm can't load a model with its images"
     if method == "full":
         obstacles |= dict.fromkeys(("peft", "mlx"), "full fine-tuning leaves no adapter")
-    if not family.gguf_architecture or architecture.vision:
+    if not family.gguf_architecture or family.path != "tuned" or architecture.vision:
         obstacles["gguf"] = "GGUF is not written for this model"
     return obstacles
 
@@ -127,6 +147,14 @@ def default_format(architecture: Architecture, method: str) -> str:
     """The first of peft, mlx and merged that a run on this model can be exported in."""
     obstacles = export_obstacles(architecture, method)
     return next(format for format in ("peft", "mlx", "merged") if format not in obstacles)
+
+
+def usual_format(config: EngineConfig) -> str:
+    """`default_format` for a run's settings. If its base model is gone, the export itself says so."""
+    try:
+        return default_format(Architecture.of(config.model), config.method)
+    except InputError:
+        return "merged" if config.method == "full" else "peft"
 
 
 def _has_mlx_nesting(family: Family) -> bool:

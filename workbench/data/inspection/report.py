@@ -14,6 +14,7 @@ from workbench.data.packing import Pack, make_pack
 from workbench.data.prepare import Prepared, assemble
 from workbench.data.quality import secrets
 from workbench.errors import InputError
+from workbench.models.support import why_nothing_is_shared
 from workbench.progress import OnProgress, Progress, ignore
 
 Report = dict[str, Any]
@@ -27,6 +28,7 @@ def inspect(config: DataConfig, batch_size: int = 8, on_progress: OnProgress = i
     prepared = assemble(config, on_progress)
     cache, examples = prepared.cache, prepared.cache.examples
     summary = cache.summary
+    unshared = why_nothing_is_shared(config.model, int(examples["tokens"].max(initial=0)))
     bad_kinds = {problem["kind"] for problem in summary["problems"] if problem["bad"]}
     return {
         "kind": prepared.kind,
@@ -43,10 +45,10 @@ def inspect(config: DataConfig, batch_size: int = 8, on_progress: OnProgress = i
         "max_length": prepared.limit,
         "lengths": _lengths(examples),
         "sets": _sets(config, prepared),
-        "packing": _packing(prepared.train, batch_size, config.seed),
+        "packing": _packing(prepared.train, batch_size, config.seed, share=not unshared),
         "duplicates": _duplicates(cache),
         "secrets": _secrets(cache, on_progress),
-        "notices": prepared.notices,
+        "notices": [*prepared.notices, *([f"Shared prefixes save nothing: {unshared}."] if unshared else [])],
         "problem_counts": summary["problem_counts"],
         "problems": summary["problems"],
         "problems_file": str(cache.folder / "problems.jsonl"),
@@ -85,7 +87,7 @@ def _sets(config: DataConfig, prepared: Prepared) -> list[Report]:
     ]
 
 
-def _packing(examples: Examples, batch_size: int, seed: int) -> Report | None:
+def _packing(examples: Examples, batch_size: int, seed: int, share: bool) -> Report | None:
     """Tokens held, computed and padded over some random steps, and the first of those steps segment by segment."""
     if not examples.column("trained").any():
         return None
@@ -93,7 +95,7 @@ def _packing(examples: Examples, batch_size: int, seed: int) -> Report | None:
     totals: Counter[str] = Counter()
     segments: list[Report] = []
     for start in range(0, len(chosen), batch_size):
-        pack = make_pack([examples[int(index)] for index in chosen[start : start + batch_size]])
+        pack = make_pack([examples[int(index)] for index in chosen[start : start + batch_size]], share)
         lengths = [len(sequence) for sequence in pack.sequences]
         padded = max(lengths) * len(lengths)
         totals.update(steps=1, tokens=sum(lengths), computed_tokens=len(pack.tokens), padded_tokens=padded)
@@ -101,7 +103,7 @@ def _packing(examples: Examples, batch_size: int, seed: int) -> Report | None:
     return {
         "batch_size": batch_size,
         **totals,
-        "saving": 1 - totals["computed_tokens"] / totals["tokens"],
+        "saving": 1 - totals["computed_tokens"] / totals["tokens"] if share else 0.0,
         "step": segments,
     }
 

@@ -154,6 +154,8 @@ class MlxEngine(BaseEngine):
         return lambda: np.array(logprobs)
 
     def _use_portable_kernels(self) -> bool:
+        if "_staged" not in vars(self):  # the model could not be taken apart, whatever the kernels
+            return False
         had_fused, self._staged.fused = self._staged.fused and device.KIND != "cpu", False
         return had_fused
 

@@ -21,6 +21,7 @@ ExpertLayout = Literal["numbered", "mixtral", "stacked", "granite", "interleaved
 
 # What the libraries call the norm before the head.
 FINAL_NORMS = ("norm", "embedding_norm", "ln_f", "final_layernorm", "final_layer_norm", "norm_f")
+SMOLVLM_TYPES = ("idefics3", "smolvlm")
 _KINDS: dict[str, LayerKind] = {
     "sliding_attention": "sliding",
     "linear_attention": "linear",
@@ -93,6 +94,7 @@ class Family:
     mlx_rounds_embedding_scale = False  # to bf16, in any dtype
     mlx_refuses_rotary_scaling = False
     mlx_ignores_window = True
+    mlx_ignores_partial_rotary = False
     mlx_rotary_corrected: tuple[LayerKind, ...] = ("full", "sliding")  # the layers that get our rotary module
 
     def __init__(self, config: Config, tensors: StoredTensors | None = None) -> None:
@@ -110,6 +112,10 @@ class Family:
     @property
     def path(self) -> TrainingPath:
         return "tuned"
+
+    def path_on(self, engine: str) -> TrainingPath:
+        """`path`, unless this engine's library is known to write the layers so that they can't be packed."""
+        return self.path
 
     # The shape of the layers.
 
@@ -226,7 +232,7 @@ class Family:
     @property
     def prefix(self) -> str:
         """Of the language model's weights in transformers."""
-        if self.config.get("model_type") in ("idefics3", "smolvlm"):
+        if self.config.get("model_type") in SMOLVLM_TYPES:
             return "model.text_model."
         return "model.language_model." if self.nested else "model."
 

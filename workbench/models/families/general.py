@@ -25,12 +25,21 @@ _LAYERS = {
     "gptj": ("transformer.h", "model.h"),
     "gpt_bigcode": ("transformer.h", "transformer.h"),
     "gpt_neox": ("gpt_neox.layers", "model.h"),
+    "exaone": ("model.layers", "transformer.h"),
     "mamba": ("backbone.layers", "backbone.layers"),
     "mamba2": ("backbone.layers", "backbone.layers"),
     "falcon_mamba": ("backbone.layers", "backbone.layers"),
     "nemotron_h": ("model.layers", "backbone.layers"),
 }
-_RENAMED = {"laguna": {"mlp.shared_expert": "mlp.shared_experts"}}
+_RENAMED = {
+    "laguna": {"mlp.shared_expert": "mlp.shared_experts"},
+    "lfm2_moe": {
+        f"feed_forward.{name}_proj": f"feed_forward.w{n}" for name, n in (("gate", 1), ("down", 2), ("up", 3))
+    },
+    "exaone": {f"attn.attention.{name}_proj": f"self_attn.{name}_proj" for name in "qkv"}
+    | {"attn.attention.out_proj": "self_attn.o_proj", "mlp.c_proj": "mlp.down_proj"}
+    | {"mlp.c_fc_0": "mlp.gate_proj", "mlp.c_fc_1": "mlp.up_proj"},
+}
 _EXPERT_LAYOUTS: dict[str, ExpertLayout] = {
     "mixtral": "mixtral",
     "phimoe": "mixtral",
@@ -45,8 +54,13 @@ _TIED_BY_DEFAULT = ("gpt2", "gpt_bigcode", "gemma", "gemma2", "cohere", "cohere2
 # scores than a causal window and a dot product give.
 _NOT_PLAIN_ATTENTION = (
     *("state_size", "mamba_d_state", "ssm_state_size", "linear_attn_config", "lru_width"),
-    *("attention_chunk_size", "index_topk", "attn_logit_softcapping", "kv_lora_rank", "alibi", "altup_num_inputs"),
+    *("attention_chunk_size", "index_topk", "alibi", "altup_num_inputs"),
 )
+# Where the library's layers have an attention of their own making. The sweep in tests/families finds them.
+_NOT_PACKED_ON = {
+    "torch": ("longcat_flash",),
+    "mlx": ("gemma2", "glm4_moe_lite", "gpt_bigcode", "gpt_oss"),
+}
 _MLP_WORDS = ("mlp", "feed_forward", "ffn", "moe", "expert", "fc1", "fc2")
 
 
@@ -62,12 +76,16 @@ class General(Family):
         self.expert_layout = _EXPERT_LAYOUTS.get(self.model_type, "numbered")
         self.linear_weights_transposed = self.model_type in ("gpt2", "openai-gpt")
         self.mlx_ignores_window = self.model_type in (*_WINDOW_IN_EVERY_LAYER, "gemma2", "qwen2_moe")
+        self.mlx_ignores_partial_rotary = self.model_type == "glm"
 
     @property
     def path(self) -> TrainingPath:
         recurrent = any(self.kind(index) in ("linear", "conv") for index in range(self.layer_count))
-        unusual = any(self.text.get(key) for key in _NOT_PLAIN_ATTENTION) or self.model_type == "gpt_oss"
+        unusual = any(self.text.get(key) for key in _NOT_PLAIN_ATTENTION)
         return "plain" if recurrent or unusual else "general"
+
+    def path_on(self, engine: str) -> TrainingPath:
+        return "plain" if self.model_type in _NOT_PACKED_ON[engine] else self.path
 
     def kind(self, index: int) -> LayerKind:
         listed = self.text.get("layer_types")
@@ -87,7 +105,7 @@ class General(Family):
         stored = {name: shape for name, shape in self._stored_layers[index].items() if _is_in_mlp(name)}
         count = self.number("n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts")
         expert_width = self.number("moe_intermediate_size", "intermediate_size")
-        if not stored:
+        if not self._stored_layers[index]:
             return self.mixture(count, expert_width) if count else super().feed_forward(index)
         shapes = {name: shape for name, shape in self._matrices(index).items() if _is_in_mlp(name)}
         width = max((outputs for outputs, _ in shapes.values()), default=0)
@@ -107,6 +125,8 @@ class General(Family):
 
     @property
     def logit_multiplier(self) -> float:
+        if self.model_type == "minicpm3":
+            return float(self.text.get("dim_model_base") or 256) / self.hidden
         return float(self.text.get("logit_scale") or 1) / float(self.text.get("logits_scaling") or 1)
 
     @property
@@ -139,9 +159,17 @@ class General(Family):
 
     def mlx_overrides(self) -> Config:
         """mlx-lm has no defaults for some keys that transformers 5 no longer saves."""
-        if self.model_type not in ("exaone4", "glm4_moe"):
-            return {}
-        return {"head_dim": self.head_size, "rope_scaling": self.mlx_rotary_keys().get("rope_scaling")}
+        scaling = {"head_dim": self.head_size, "rope_scaling": self.mlx_rotary_keys().get("rope_scaling")}
+        experts = {"num_experts": self.number("num_experts", "num_local_experts")}
+        keys: Config = {
+            "apertus": {"mlp_bias": False, "post_norm": False, "qk_norm": True},
+            "exaone": {"num_layers": self.layer_count, "layer_norm_epsilon": self.text.get("rms_norm_eps")},
+            "exaone4": scaling,
+            "glm4_moe": scaling,
+            "mamba2": {"intermediate_size": self.number("expand") * self.hidden},
+            "mellum": experts,
+        }.get(self.model_type, {})
+        return {key: value for key, value in keys.items() if key not in self.text}
 
     @functools.cached_property
     def _stored_layers(self) -> dict[int, dict[str, tuple[int, ...]]]:

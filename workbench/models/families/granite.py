@@ -10,6 +10,7 @@ class Granite(Family):
     title = "Granite 3"
     model_types = ("granite",)
     text_class = "GraniteForCausalLM"
+    gguf_architecture = "granite"
 
     @property
     def embedding_multiplier(self) -> float:

@@ -11,6 +11,7 @@ from workbench.data.sources import library
 from workbench.data.tokenization import pipeline
 from workbench.data.tokenization.row_tokenizer import check_kind
 from workbench.errors import InputError
+from workbench.models.support import outlook
 from workbench.runs.preflight.fit_check import Advice, advise
 
 _FIRST_ROWS = 50
@@ -27,6 +28,7 @@ def check_before_start(config: TrainConfig) -> Advice:
             pipeline.check(problems, config)
             if not problems:
                 _sound.add(key)
+    outlook(config)  # refuses a model that can't be trained so
     return advise(config)
 
 

@@ -163,5 +163,6 @@ def _disk(config: TrainConfig, folder: Path, trainable: int) -> tuple[int, int]:
     model = model_folder(config.model, weights=False)
     if not (config.from_scratch or any(model.glob("*.safetensors"))) and model.stat().st_dev == existing.stat().st_dev:
         whole = _estimate(config.replace(method="full", bits=None, quantize_embeddings=False), _LENGTH_STEP)
-        needed += whole.trainable_parameters * (whole.plan.architecture.bits or 16) // 8
+        stored = sum(tensor.bytes for tensor in whole.plan.architecture.family.tensors.values())
+        needed += stored or whole.trainable_parameters * (whole.plan.architecture.bits or 16) // 8
     return needed, shutil.disk_usage(existing).free

@@ -75,8 +75,9 @@ class LibraryLayer(Layer):
             with attention_replaced_by(answer):
                 return [self._call(x[:, None], mx.zeros(len(x), mx.int32)).squeeze(1)]
 
-    def probe(self, call: Callable[..., mx.array], x: mx.array, *positional: Any, **named: Any) -> mx.array:
+    def probe(self, call: Callable[..., mx.array], *positional: Any, **named: Any) -> mx.array:
         """Learn from the model's call of this layer how to call it, and from that its window and scale."""
+        x, positional = _input_of(positional, named), positional[1:]
         calls = []
 
         def attend(queries: mx.array, _: mx.array, values: mx.array, **options: Any) -> mx.array:
@@ -110,8 +111,8 @@ class LibraryDecoderParts:
             self._run(mx.arange(2), mx.arange(2))
 
     def embed(self, tokens: mx.array, positions: mx.array) -> mx.array:
-        def stop(call: Any, x: mx.array, *_: Any, **__: Any) -> None:
-            raise _Enough(x)
+        def stop(call: Any, *positional: Any, **named: Any) -> None:
+            raise _Enough(_input_of(positional, named))
 
         try:
             with wrapped(self.layers[0].module, stop):
@@ -125,6 +126,11 @@ class LibraryDecoderParts:
 
     def _run(self, tokens: mx.array, positions: mx.array) -> None:
         self._model(tokens[:, None], cache=[_Offsets(positions) for _ in self.layers])
+
+
+def _input_of(positional: tuple[Any, ...], named: dict[str, Any]) -> mx.array:
+    """A layer's first argument. If that is given by name, it is taken out of `named`."""
+    return positional[0] if positional else named.pop(next(iter(named)))
 
 
 def _settings_of(layer: nn.Module) -> Hashable:

@@ -90,6 +90,8 @@ def correct(model: nn.Module, architecture: Architecture) -> None:
                 text, size, base, getattr(old, "traditional", False) and text.get("rope_interleave", True)
             )
             layer.self_attn.rope = rope
+        if family.mlx_ignores_partial_rotary:
+            layer.self_attn.rope.dims = int(shape.head_size * text.get("partial_rotary_factor", 0.5))
         if shape.kind == "sliding" and family.mlx_ignores_window:
             wrap_call(layer.self_attn, _within_window(layer.self_attn, shape.window))
     if family.mlx_rounds_embedding_scale:
@@ -131,6 +133,8 @@ def _within_window(attention: nn.Module, window: int | None) -> Callable[..., mx
 
     def attend(call: Callable[..., mx.array], x: mx.array, *arguments: Any, **options: Any) -> mx.array:
         given = signature.bind(x, *arguments, **options).arguments
-        return call(**given | {"mask": create_attention_mask(x, given.get("cache"), window_size=window)})
+        as_array = isinstance(given.get("mask"), mx.array)  # Gemma 2 computes its own scores, and takes no other
+        mask = create_attention_mask(x, given.get("cache"), window_size=window, return_array=as_array)
+        return call(**given | {"mask": mask})
 
     return attend

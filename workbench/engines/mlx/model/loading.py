@@ -44,6 +44,7 @@ def load_model(config: EngineConfig, folder: Path, architecture: Architecture) -
         if family.path == "tuned":
             model = model.get("language_model", model)
         correct(model, architecture)
+        model.freeze()
     except (InputError, MemoryError):
         raise
     except Exception as error:  # mlx-lm's models check no config, and fail on an odd one in any way
@@ -65,8 +66,7 @@ def load_model(config: EngineConfig, folder: Path, architecture: Architecture) -
         mx.eval(part.parameters())
     mx.clear_cache()
     if tower:
-        model.vision = tower.update(tree_map_with_path(cast, tower.parameters()))
-    model.freeze()
+        model.vision = tower.update(tree_map_with_path(cast, tower.parameters())).freeze()
     return model
 
 

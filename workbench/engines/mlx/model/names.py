@@ -94,6 +94,10 @@ def for_mlx_lm(stored: Named, family: Family) -> Named:
     """A checkpoint's language model, under the names that mlx-lm's own `sanitize` goes on from."""
     if family.model_type == "gpt2":
         return {name.removeprefix("transformer."): array for name, array in stored.items() if name != "lm_head.weight"}
+    if family.expert_layout == "interleaved":  # mlx-lm reads gpt-oss's experts only in mxfp4, or as it saves them
+        is_stack = re.compile(r".+\.experts\.(gate_up|down)_proj").fullmatch
+        stacks = {f"{name}.weight": array.swapaxes(1, 2) for name, array in stored.items() if is_stack(name)}
+        return {name: array for name, array in stored.items() if not is_stack(name)} | stacks
     if family.path != "tuned":
         return stored
     # mlx-community's tied models may come with a quantized copy of the head.

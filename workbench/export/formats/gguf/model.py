@@ -4,6 +4,7 @@ import math
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +15,12 @@ from workbench.errors import Failure, InputError
 from workbench.export.formats.gguf.vocabulary import CONVERT_ELSEWHERE, add_vocabulary
 from workbench.export.record import GGUF_FILE
 from workbench.export.tuned import NUMBER_TYPES, Tuned, rounded
+from workbench.models.families.family import Family
+from workbench.models.stored import is_language, layer_key, unnested
 from workbench.progress import Progress
 
-_ARCHITECTURES = {
-    "llama": gguf.MODEL_ARCH.LLAMA,
-    "mistral": gguf.MODEL_ARCH.LLAMA,
-    "qwen2": gguf.MODEL_ARCH.QWEN2,
-    "qwen3": gguf.MODEL_ARCH.QWEN3,
-}
+_ARCHITECTURES = {name: architecture for architecture, name in gguf.MODEL_ARCH_NAMES.items()}
+_INTERLEAVING = (gguf.MODEL_ARCH.LLAMA, gguf.MODEL_ARCH.GRANITE)
 # The types that the gguf library writes itself.
 _FILE_TYPES = {
     "f32": gguf.LlamaFileType.ALL_F32,
@@ -50,11 +49,12 @@ def write_gguf(tuned: Tuned, folder: Path, precision: str) -> None:
 def _write(tuned: Tuned, path: Path, precision: str) -> None:
     from transformers import AutoConfig
 
-    kind = tuned.config["model_type"]
-    if kind not in _ARCHITECTURES:
-        raise InputError("--format", f"GGUF is written for {', '.join(_ARCHITECTURES)}, not {kind}", CONVERT_ELSEWHERE)
-    config = AutoConfig.for_model(**tuned.config)  # fills in the defaults, and reads both spellings of RoPE
-    architecture = _ARCHITECTURES[kind]
+    family = tuned.family
+    if not family.gguf_architecture or family.path != "tuned":
+        raise InputError("--format", f"GGUF is not written for {family.model_type}", CONVERT_ELSEWHERE)
+    # This fills in the defaults, and reads both spellings of RoPE.
+    config = AutoConfig.for_model(**family.text_only_config())
+    architecture = _ARCHITECTURES[family.gguf_architecture]
     writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
     writer.add_name(tuned.run.name)
     writer.add_file_type(_FILE_TYPES[precision])
@@ -64,10 +64,10 @@ def _write(tuned: Tuned, path: Path, precision: str) -> None:
     # Tensors wait on the export's own disk until the header, which lists them, can be written.
     with tempfile.TemporaryFile(dir=path.parent) as writer.temp_file:
         _add_rope(writer, config, head_size=_add_shape(writer, config))
-        for name, weight in tuned.tensors("Writing GGUF"):
-            if name.endswith("inv_freq"):
-                continue
-            if architecture == gguf.MODEL_ARCH.LLAMA and (".q_proj." in name or ".k_proj." in name):
+        if architecture == gguf.MODEL_ARCH.GRANITE:
+            _add_multipliers(writer, config, family)
+        for name, weight in _language_tensors(tuned):
+            if architecture in _INTERLEAVING and (".q_proj." in name or ".k_proj." in name):
                 heads = config.num_attention_heads if ".q_proj." in name else config.num_key_value_heads
                 weight = _interleaved(weight, heads)
             if not (gguf_name := names.get_name(name, try_suffixes=(".weight", ".bias"))):
@@ -79,6 +79,29 @@ def _write(tuned: Tuned, path: Path, precision: str) -> None:
     writer.close()
 
 
+def _language_tensors(tuned: Tuned) -> Iterator[tuple[str, np.ndarray]]:
+    """Under Llama's names. llama.cpp splits Granite's MLP as mlx-lm does."""
+    family = tuned.family
+    for name, weight in tuned.tensors("Writing GGUF"):
+        if name.endswith("inv_freq") or not is_language(name):
+            continue
+        if not (key := layer_key(name)):
+            yield unnested(name), weight
+            continue
+        module, _, ending = key[1].rpartition(".")
+        modules = family.mlx_split.get(module) or (family.mlx_spelling(module),)
+        for part_name, part in zip(modules, np.split(weight, len(modules)), strict=True):
+            yield f"model.layers.{key[0]}.{part_name}.{ending}", part
+
+
+def _add_multipliers(writer: gguf.GGUFWriter, config: Any, family: Family) -> None:
+    writer.add_attention_scale(config.attention_multiplier)
+    writer.add_embedding_scale(family.embedding_multiplier)
+    writer.add_residual_scale(family.residual_multiplier)
+    writer.add_logit_scale(1 / family.logit_multiplier)
+    writer.add_rope_scaling_finetuned(family.has_rotary(0))  # Granite's switch for rotary positions
+
+
 def _add_shape(writer: gguf.GGUFWriter, config: Any) -> int:
     """Returns the size of a head."""
     head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
@@ -88,7 +111,7 @@ def _add_shape(writer: gguf.GGUFWriter, config: Any) -> int:
     writer.add_vocab_size(config.vocab_size)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_feed_forward_length(getattr(config, "shared_intermediate_size", config.intermediate_size))
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_key_length(head_size)
