@@ -39,14 +39,13 @@ def run(case: Case, steps: list[list[Example]], settings: dict[str, Any], clock:
     values |= {"rank": RANK, "alpha": ALPHA, "lr": LR, "schedule": "constant", "warmup_steps": 0}
     values |= {"steps": len(steps), "batch_size": case.batch_size}
     rows: list[dict[str, Any]]
+    sequences: Sequence[TokenSequence]
     if case.task == "kto":
         sequences, labels = zip(*agent_workload.labelled(given), strict=True)
         rows, longest = [{"label": label} for label in labels], 2 * max(map(len, sequences))
     else:
-        sequences, rows = (
-            [example.sequences[0] for example in given],
-            [{"prompt": agent_workload.prompt(example)} for example in given],
-        )
+        sequences = [example.sequences[0] for example in given]
+        rows = [{"prompt": agent_workload.prompt(example)} for example in given]
         longest = PREAMBLE_TOKENS + len(sequences[0]) + TURNS * (case.new_tokens + RESULT_TOKENS)
         values |= {"environment": f"{agent_workload.__file__}:Looking", "max_turns": TURNS}
         values |= {"generations": GENERATIONS, "max_new_tokens": case.new_tokens}

@@ -133,7 +133,7 @@ def test_a_script_trains_on_its_own_rows_and_chats(tiny_model):
 class Focal(Objective):
     """Weighs each token by how unlikely it still is."""
 
-    figures = ("confidence",)
+    figures = ("confidence",)  # the name that `metric_names` was released under
 
     def term(self, example, logprobs, batch):
         chance, share = math.e ** logprobs[0], 1 / batch.trained_tokens
@@ -142,12 +142,12 @@ class Focal(Objective):
 
 
 def test_a_script_brings_its_own_tokens_and_objective(config):
-    own = {"examples": random_examples(4), "objective": Focal()}
-    run = train(config.replace(data=()), **own)
+    given = {"examples": random_examples(4), "objective": Focal()}
+    run = train(config.replace(data=()), **given)
     assert curve(run, "confidence")[-1] > 2 * curve(run, "confidence")[0]
     with pytest.raises(InputError, match="objective Focal"):
-        resume(run, examples=own["examples"], steps=7)
-    assert len(resume(run, **own, steps=7).metrics()) == 7
+        resume(run, examples=given["examples"], steps=7)
+    assert len(resume(run, **given, steps=7).metrics()) == 7
 
 
 def test_every_public_name_is_there():

@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import functools
 import inspect
 import math
 import os
@@ -140,10 +139,14 @@ class Settings:
         return self.from_dict({**self.to_dict(), **changes})
 
 
-@functools.cache
-def describe(group: type) -> dict[str, Setting]:
-    """Each setting of a `Settings` class, by name."""
-    return {field.name: _describe_field(group, field) for field in dataclasses.fields(group)}
+_DESCRIBED: dict[type, dict[str, Setting]] = {}
+
+
+def describe(group: type[Settings]) -> dict[str, Setting]:
+    """Each setting of a group, by name."""
+    if group not in _DESCRIBED:
+        _DESCRIBED[group] = {field.name: _describe_field(group, field) for field in dataclasses.fields(group)}
+    return _DESCRIBED[group]
 
 
 def _describe_field(group: type, field: dataclasses.Field[Any]) -> Setting:
