@@ -46,8 +46,9 @@ def test_a_model_without_a_family_is_counted_from_its_headers(engine_name, famil
     config = EngineConfig(model=family_model(family), engine=engine_name, rank=4)
     adapter = load_engine(config.replace(packing="off")).gradients()
     assert estimate(config, 64).trainable_parameters == sum(array.size for array in adapter.values())
-    whole = sum(array.size for array in load_file(family_model(family) / "model.safetensors").values())
-    assert estimate(config.replace(method="full"), 64).trainable_parameters == pytest.approx(whole, rel=0.04)
+    weights = load_file(family_model(family) / "model.safetensors")
+    matrices = sum(array.size for name, array in weights.items() if name.endswith(".weight") and array.ndim == 2)
+    assert estimate(config.replace(method="full"), 64).trainable_parameters == matrices
 
 
 @needs_both

@@ -76,7 +76,7 @@ def shared_types():
 
 def documented():
     """Each type's words for PyTorch and for MLX."""
-    rows = re.findall(r"^\| (`.+`) \| (\w+) \| (\w+) \|$", DOCS.read_text(), re.MULTILINE)
+    rows = re.findall(r"^\| (`.+`) \| ([a-z]+) \| ([a-z]+) \|$", DOCS.read_text(), re.MULTILINE)
     return {
         name: dict(zip(("torch", "mlx"), words, strict=True))
         for names, *words in rows
