@@ -33,7 +33,7 @@ class _Habits:
     libraries: int  # bytes of the process itself on a CPU, and of workspaces on a GPU
     kept: float  # factor on what a layer keeps for its backward pass
     working: float  # factor on what one layer needs for the whole pack while it runs
-    chunked: float  # and on what it needs for a chunk; on a GPU, MLX may have two under way
+    chunked: float  # and on what it needs for a chunk
     logits: float  # bytes for each logit of a loss chunk, in float32; in bf16 a rounded copy comes on top
     saving: int  # further bytes for each trained weight while it is saved; MLX has freed its gradient by then
     quantizer: int = 0  # further bytes of the process, with quantized weights
@@ -43,7 +43,7 @@ class _Habits:
 _HABITS = {
     ("torch", False): _Habits(64 * MIB, kept=1.1, working=1.0, chunked=1.0, logits=4, saving=14),
     ("torch", True): _Habits(450 * MIB, kept=1.1, working=1.0, chunked=1.0, logits=4, saving=14, quantizer=200 * MIB),
-    ("mlx", False): _Habits(256 * MIB, kept=1.05, working=1.0, chunked=3.0, logits=2, saving=8),
+    ("mlx", False): _Habits(256 * MIB, kept=1.05, working=1.0, chunked=1.6, logits=2, saving=8),
     ("mlx", True): _Habits(450 * MIB, kept=1.6, working=1.6, chunked=1.6, logits=12, saving=8),
 }
 
@@ -92,6 +92,11 @@ class Plan:
         """Tokens that a recurrent layer takes at once on PyTorch. fla-core's kernels keep little, and like many."""
         return self.chunk_size if self._on_cuda and _has_fla() else self.block_size
 
+    @property
+    def overlaps_chunks(self) -> bool:
+        """Whether MLX starts on a chunk while the last one still holds its memory. Small chunks mean it is short."""
+        return self.config.engine == "mlx" and not self._on_cpu and self.chunk_size >= 1024
+
     @functools.cached_property
     def least_efficient(self) -> int:
         """A pass over fewer tokens takes about as long: it waits for launches, or for the weights to be read."""
@@ -139,7 +144,12 @@ class Plan:
         recurrent = (states + 2) * sum(layer.state_size for layer in layers) * 4
         # The running layer's kernel holds each key's and value's gradient once for each query head.
         at_once = min(depth, MOST_ANCESTORS_AT_ONCE) if self.config.engine == "torch" else depth
-        widest = max((layer.attention_width for layer in layers if layer.key_value_width), default=0)
+        widths = (
+            2 * layer.key_value_width if self._is_tiled(layer) else layer.attention_width
+            for layer in layers
+            if layer.key_value_width
+        )
+        widest = max(widths, default=0)
         plan = dataclasses.replace(self, ancestor_bytes=stacks + recurrent + at_once * widest * size // 2)
         # Slow to work out, and the same for each of the many routes that are compared.
         vars(plan).update({name: getattr(self, name) for name in ("_fixed_bytes", "trainable_parameters")})
@@ -178,12 +188,24 @@ class Plan:
         return count + min(count, int(main_memory // layer_input))
 
     @property
+    def _chunks_at_once(self) -> int:
+        return 2 if self.overlaps_chunks else 1
+
+    @property
     def _on_cpu(self) -> bool:
         return this_machine().on_cpu(self.config.engine)
 
     @property
     def _on_cuda(self) -> bool:
         return this_machine().device == "cuda" and not self._on_cpu
+
+    def _is_tiled(self, layer: LayerShape) -> bool:
+        """Whether MLX on a GPU has no fused kernel for the layer's attention, and holds a tile's scores."""
+        return (
+            self.config.engine == "mlx"
+            and not (self._on_cpu or self.plain or layer.recurrent)
+            and layer.head_size > 128
+        )
 
     @property
     def _may_offload(self) -> bool:
@@ -271,7 +293,7 @@ class Plan:
             kept += more_kept
             # By a layer's turn in the backward pass, those above it have freed what they kept.
             layers = max(layers, (tokens * kept * habits.kept + working) * size)
-        rows = min(tokens, self.longest if self.plain else self.loss_chunk)
+        rows = min(tokens, self.longest if self.plain else self.loss_chunk * self._chunks_at_once)
         logit = habits.logits + (2 if size == 2 else 0) + (8 if self.plain else 0)
         loss = rows * shape.vocabulary * logit + 3 * tokens * shape.hidden * size
         language = max(layers, tokens * kept * size * habits.kept + loss)
@@ -287,6 +309,11 @@ class Plan:
         width, in_block = layer.attention_width, 0
         if layer.recurrent and tuned and config.engine == "torch" and tokens > self.recurrent_block:
             width, in_block = 2 * hidden, 2 * self.recurrent_block * width  # it recomputes a block at a time
+        elif layer.recurrent and tuned and config.engine == "mlx":  # which keeps only the projections and the output
+            block = 64 if self._on_cpu else 512
+            width, in_block = width // 5, 4 * min(tokens, block) * width * self._chunks_at_once
+        elif self._is_tiled(layer):  # the scores, their gradient, and the softmax of each
+            in_block = 6 * self.architecture.family.heads * min(tokens, self.block_size) * 2048 * self._chunks_at_once
         attention = (2 * hidden + width) * (1 if fused else 2)
         mlp = (2 * hidden + 2 * layer.mlp_width) * (1 if fused else 2.2)
         stream = self.architecture.stream_width
@@ -294,13 +321,15 @@ class Plan:
         chunk = min(tokens, self.chunk_size) if tuned else tokens
         whole = tokens * (2 * stream + (0 if mode in ("none", "mlp") else attention))
         chunked = 0 if mode in ("none", "attention") else chunk * mlp
-        if self.architecture.bits or config.bits:  # one matrix at a time is dequantized
+        multiplies_packed = config.engine == "mlx" and this_machine().device == "apple"
+        if (self.architecture.bits or config.bits) and not multiplies_packed:  # one matrix at a time is dequantized
             chunked += 2 * layer.mlp_width * hidden
+        per_chunk = habits.chunked * self._chunks_at_once
         in_attention, in_mlp = (
             (tokens * 3 * width + in_block) * habits.working,
-            chunk * 4 * layer.mlp_width * habits.chunked,
+            chunk * 4 * layer.mlp_width * per_chunk,
         )
-        return kept.get(mode, 0), whole * habits.working + chunked * habits.chunked + max(in_attention, in_mlp)
+        return kept.get(mode, 0), whole * habits.working + chunked * per_chunk + max(in_attention, in_mlp)
 
 
 def memory_limit(config: EngineConfig) -> int:

@@ -50,17 +50,19 @@ class Pacer:
     """Evaluates work bit by bit, and watches the memory that it takes. Left to itself, MLX holds the temporaries of a
     whole pass at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, overlap: bool = True) -> None:
+        """With `overlap`, a GPU has work while Python builds the next, and holds the temporaries of both."""
+        self._overlap = overlap and KIND != "cpu"
         self._running: list[mx.array] = []
         self._pending = 0.0
         self._earlier_peak = mx.get_peak_memory()
 
     def __call__(self, *arrays: Any) -> None:
-        """Start on these arrays and wait for those before, so that a GPU has work while Python builds the next."""
+        """Start on these arrays, and wait for them or, with overlap, for those before."""
         # All arrays of one evaluation become ready together. Holding on to the caller's would prevent updates in place.
         marker = mx.zeros(1)
         mx.async_eval(arrays, marker)
-        mx.eval(marker if KIND == "cpu" else self._running)
+        mx.eval(self._running if self._overlap else marker)
         self._running = [marker]
         self._pending = 0
         self.check_memory()

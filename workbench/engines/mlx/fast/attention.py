@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 import mlx.core as mx
 
+from workbench.engines.memory import Plan
 from workbench.engines.mlx import device
 from workbench.engines.mlx.fast.layout import Block, Layout, assemble, bucket_unit, pad_rows, round_up, stack_roots
 from workbench.engines.mlx.fast.tiled_attention import Tile, TiledBackward, TiledForward
@@ -31,12 +32,12 @@ class TreeAttention:
     that the pieces below have gathered for them.
     """
 
-    def __init__(self, scale: float, window: int | None, block_size: int | None, tile_size: int, fused: bool) -> None:
-        """`block_size` is the user's, if any. Without `fused`, every block is tiled."""
-        self._scale, self._window, self._may_fuse = scale, window, fused
-        self._block_size = block_size
-        # A CPU computes the scores above a tile's diagonal too, so small tiles waste less.
-        self._tile_size = block_size or (min(tile_size, 64) if device.KIND == "cpu" else tile_size)
+    def __init__(self, scale: float, window: int | None, plan: Plan, pace: device.Pacer, fused: bool) -> None:
+        """Without `fused`, every block is tiled."""
+        self._scale, self._window, self._pace, self._may_fuse = scale, window, pace, fused
+        self._block_size, self._tile_size = plan.config.block_size, plan.block_size
+        if device.KIND == "cpu" and not plan.config.block_size:
+            self._tile_size = 64  # the scores above a tile's diagonal are computed too, so small tiles waste less
         self.stored: list[mx.array] = []  # keys and values: (positions, key heads, size)
         self.gradients: list[mx.array] = []  # theirs, in the model's dtype; rows that are missing are zero
 
@@ -45,19 +46,19 @@ class TreeAttention:
     ) -> tuple[mx.array, list[mx.array | None]]:
         """The blocks' outputs with zeros elsewhere, and for `backward` each tiled block's logsumexp."""
         queries, *keys_values = inputs
-        seen, pace = _Path(layout.depth, self.stored, keys_values), device.Pacer()
+        path = _Path(layout.depth, self.stored, keys_values)
         blocks, outputs, saved = self._cut(layout, blocks, inputs), [], list[mx.array | None]()
         for block in blocks:
             spans = self._visible(layout, block)
             if self._is_fused(block, spans, inputs):
-                outputs.append(self._fused(block.sequences, queries[block.rows], *seen.take(spans)))
+                outputs.append(self._fused(block.sequences, queries[block.rows], *path.take(spans)))
                 saved.append(None)
-                pace.after(_fused_share(block, spans), outputs)
+                self._pace.after(_fused_share(block, spans), outputs)
                 continue
             attention = TiledForward(queries[block.rows], self._scale, keys_values[0].shape[1])
             for tile, tile_spans in self._tiles(block, spans):
-                attention.add(tile, *seen.take(tile_spans))
-                pace.after(tile.scores / PENDING_TILED, outputs, attention.sums)
+                attention.add(tile, *path.take(tile_spans))
+                self._pace.after(tile.scores / PENDING_TILED, outputs, attention.sums)
             output, logsumexp = attention.result()
             outputs.append(output)
             saved.append(logsumexp)
@@ -81,24 +82,24 @@ class TreeAttention:
     ) -> list[mx.array]:
         """The gradients of the piece's queries, keys and values. Those of its ancestors are added to `gradients`."""
         queries, *keys_values = inputs
-        seen, grad_seen = _Path(layout.depth, self.stored, keys_values), self._take_gradients(layout, keys_values)
-        blocks, grad_queries, pace = self._cut(layout, blocks, inputs), [], device.Pacer()
+        path, grad_path = _Path(layout.depth, self.stored, keys_values), self._take_gradients(layout, keys_values)
+        blocks, grad_queries = self._cut(layout, blocks, inputs), []
         for block, logsumexp in zip(blocks, saved, strict=True):
             spans, rows = self._visible(layout, block), block.rows
             if logsumexp is None:
                 attend = functools.partial(self._fused, block.sequences)
-                _, (grad_block, *grad_spans) = mx.vjp(attend, [queries[rows], *seen.take(spans)], [grad_output[rows]])
+                _, (grad_block, *grad_spans) = mx.vjp(attend, [queries[rows], *path.take(spans)], [grad_output[rows]])
                 grad_queries.append(grad_block)
-                grad_seen.add(spans, grad_spans)
+                grad_path.add(spans, grad_spans)
                 del grad_spans
-                pace.after(_fused_share(block, spans), grad_queries, grad_seen.arrays)
+                self._pace.after(_fused_share(block, spans), grad_queries, grad_path.arrays)
                 continue
             attention = TiledBackward(queries[rows], self._scale, output[rows], logsumexp, grad_output[rows])
             for tile, tile_spans in self._tiles(block, spans):
-                grad_seen.add(tile_spans, attention.add(tile, *seen.take(tile_spans)))
-                pace.after(tile.scores / PENDING_TILED, grad_queries, attention.sums, grad_seen.arrays)
+                grad_path.add(tile_spans, attention.add(tile, *path.take(tile_spans)))
+                self._pace.after(tile.scores / PENDING_TILED, grad_queries, attention.sums, grad_path.arrays)
             grad_queries.append(attention.result())
-        self.gradients, grad_keys_values = grad_seen.arrays
+        self.gradients, grad_keys_values = grad_path.arrays
         return [
             assemble(blocks, grad_queries, len(queries)),
             *(grad.astype(queries.dtype) for grad in grad_keys_values),

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import mlx.core as mx
 import numpy as np
 
+from workbench.engines.memory import Plan
 from workbench.engines.mlx import device
 from workbench.engines.mlx.fast.kernels import is_likeliest, token_logprobs
 from workbench.engines.mlx.fast.layout import bucket, pad_rows
@@ -17,9 +18,9 @@ from workbench.engines.mlx.optimizer import Optimizer
 from workbench.engines.protocol import Scores
 
 
-def score(parts: ModelParts, hidden: mx.array, tokens: np.ndarray, chunk_size: int) -> Scores:
-    pace, logprobs, likeliest = device.Pacer(), [], []
-    for count, (rows, targets) in _chunks(chunk_size, hidden, mx.array(tokens.astype(np.int32))):
+def score(parts: ModelParts, hidden: mx.array, tokens: np.ndarray, plan: Plan) -> Scores:
+    pace, logprobs, likeliest = device.Pacer(plan.overlaps_chunks), [], []
+    for count, (rows, targets) in _chunks(plan.loss_chunk, hidden, mx.array(tokens.astype(np.int32))):
         logits = parts.logits(rows)
         logprobs.append(token_logprobs(logits, targets)[:count])
         likeliest.append(is_likeliest(logits, targets)[:count])
@@ -29,16 +30,16 @@ def score(parts: ModelParts, hidden: mx.array, tokens: np.ndarray, chunk_size: i
 
 
 def backward(
-    parts: ModelParts, hidden: mx.array, tokens: np.ndarray, weights: np.ndarray, chunk_size: int, optimizer: Optimizer
+    parts: ModelParts, hidden: mx.array, tokens: np.ndarray, weights: np.ndarray, plan: Plan, optimizer: Optimizer
 ) -> tuple[mx.array, mx.array]:
     """The log-probabilities, and the gradient of `hidden` for the loss −Σ weight · logprob:
 
     grad_logits = weight · (softmax(logits) − one_hot(token))        (targets, vocabulary)
     """
     trained = optimizer.trained_among(parts.head_parameters)
-    pace, logprobs, grad_hidden = device.Pacer(), [], []
+    pace, logprobs, grad_hidden = device.Pacer(plan.overlaps_chunks), [], []
     per_target = hidden, mx.array(tokens.astype(np.int32)), mx.array(-np.asarray(weights, np.float32))
-    for count, (rows, targets, grad_logprobs) in _chunks(chunk_size, *per_target):
+    for count, (rows, targets, grad_logprobs) in _chunks(plan.loss_chunk, *per_target):
         (chunk_logprobs,), (grad_rows,), gradients = differentiate(
             lambda rows, targets=targets: [token_logprobs(parts.logits(rows), targets)],
             [rows],

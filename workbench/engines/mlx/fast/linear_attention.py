@@ -10,6 +10,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import mlx.nn as nn
 
+from workbench.engines.memory import Plan
 from workbench.engines.mlx import device
 from workbench.engines.mlx.fast.layout import Block, Layout, assemble, pad_rows
 
@@ -35,8 +36,9 @@ class Recurrence(NamedTuple):
 class TreeRecurrence:
     """One layer's recurrence over the pieces of one pack, with the methods of `TreeAttention`."""
 
-    def __init__(self, recurrence: Recurrence, block_size: int | None) -> None:
-        self._recurrence, self._block_size = recurrence, block_size or BLOCK[device.KIND]
+    def __init__(self, recurrence: Recurrence, plan: Plan, pace: device.Pacer) -> None:
+        self._recurrence, self._pace = recurrence, pace
+        self._block_size = plan.config.block_size or BLOCK[device.KIND]
         self.stored: dict[int, State] = {}  # by the depth of the pieces that start from it
         self.gradients: dict[int, State] = {}
 
@@ -45,12 +47,12 @@ class TreeRecurrence:
     ) -> tuple[mx.array, dict[int, State]]:
         """The output, and the state after each block by its last node. Every block runs, since later ones need it."""
         states = {-1: self.stored[layout.depth] if layout.depth else self._recurrence.initial_state(inputs[0].dtype)}
-        blocks, outputs, pace = self._cut(layout), [], device.Pacer()
+        blocks, outputs = self._cut(layout), []
         for block in blocks:
             output, *state = self._recurrence.advance(*_arguments(block, inputs), *states[block.parent])
             states[block.nodes[-1]] = state
             outputs.append(output[: len(block.nodes)])
-            pace.after(len(block.nodes) / 1024, outputs, state)
+            self._pace.after(len(block.nodes) / 1024, outputs, state)
         return assemble(blocks, outputs, len(inputs[0])), states
 
     def store(self, layout: Layout, _: Sequence[mx.array], states: dict[int, State]) -> None:
@@ -75,7 +77,7 @@ class TreeRecurrence:
             end = layout.depth + len(layout.spine)
             grad_states[layout.tip] = self.gradients.pop(end, zeros)
             del self.stored[end]
-        blocks, pace = self._cut(layout), device.Pacer()
+        blocks = self._cut(layout)
         grad_first, grad_second, grad_weight = list[mx.array](), list[mx.array](), mx.array(0.0)
         for block in reversed(blocks):
             length = len(block.nodes)
@@ -88,7 +90,7 @@ class TreeRecurrence:
             if block.parent in grad_states:
                 grad_state = [old + new for old, new in zip(grad_states[block.parent], grad_state, strict=True)]
             grad_states[block.parent] = grad_state
-            pace.after(length / self._block_size, grad_first, grad_second, grad_weight, grad_state)
+            self._pace.after(length / self._block_size, grad_first, grad_second, grad_weight, grad_state)
         if layout.depth:
             self.gradients[layout.depth] = grad_states[-1]
         rows = (assemble(blocks, parts[::-1], len(inputs[0])) for parts in (grad_first, grad_second))
@@ -132,7 +134,10 @@ def _delta_functions(
 ) -> tuple[Callable[..., list[mx.array]], Callable[..., list[mx.array]]]:
     advance = functools.partial(_advance, _with_kernel if forward_kernel else _in_strides)
     gradient = _gradient_of(functools.partial(_advance, _with_kernel if backward_kernel else _in_strides))
-    return (mx.compile(advance), mx.compile(gradient)) if compiled else (advance, gradient)
+    if not compiled:
+        return advance, gradient
+    # The strides' gradient would fuse into dozens of kernels, and on CUDA each takes seconds to compile.
+    return mx.compile(advance), mx.compile(gradient) if backward_kernel else gradient
 
 
 def _gradient_of(advance: Callable[..., list[mx.array]]) -> Callable[..., list[mx.array]]:

@@ -62,11 +62,11 @@ class StagedModel:
         trained = (index for index, staged in enumerate(self.layers) if staged.project.trained or staged.finish.trained)
         self.first_trained = next(trained, len(self.layers))
 
-    def new_mixer(self, layer: Layer, plan: Plan) -> Mixer:
+    def new_mixer(self, layer: Layer, plan: Plan, pace: Pacer) -> Mixer:
         if layer.recurrent:
             recurrence = RECURRENCES[layer.kind](layer.mixing_module, self.compiled, self.fused)
-            return TreeRecurrence(recurrence, plan.config.block_size)
-        return TreeAttention(layer.scale, layer.window, plan.config.block_size, plan.block_size, self.fused)
+            return TreeRecurrence(recurrence, plan, pace)
+        return TreeAttention(layer.scale, layer.window, plan, pace, self.fused)
 
 
 class Traversal:
@@ -83,24 +83,25 @@ class Traversal:
     ) -> None:
         self._staged, self._plan, self._weights_in_place = staged, plan, weights_in_place
         self._encode, self._trained_features, self._dropout = encode, trained_features, dropout
-        self._mixers = [staged.new_mixer(layer, plan) for layer, _, _ in staged.layers]
+        self._pace = Pacer(plan.overlaps_chunks)
+        self._mixers = [staged.new_mixer(layer, plan, self._pace) for layer, _, _ in staged.layers]
 
     def forward(self, piece: Pack, seed: int | None) -> Callable[[], Scores]:
         with self._weights_in_place():
             hidden = self._pass(piece, seed).forward([None] * len(self._mixers), store=True)
         # The head runs only if the scores are wanted.
-        return functools.partial(head.score, self._staged.parts, hidden, piece.target_tokens, self._plan.loss_chunk)
+        return functools.partial(head.score, self._staged.parts, hidden, piece.target_tokens, self._plan)
 
     def backward(self, piece: Pack, weights: Weights, seed: int | None) -> Callable[[], np.ndarray]:
-        staged, loss_chunk = self._staged, self._plan.loss_chunk
+        staged, plan = self._staged, self._plan
         first = 0 if self._trained_features else staged.first_trained
         piece_pass = self._pass(piece, seed)
-        modes = [None if index < first else mode for index, mode in enumerate(self._plan.recomputed(len(piece.tokens)))]
+        modes = [None if index < first else mode for index, mode in enumerate(plan.recomputed(len(piece.tokens)))]
         hidden = piece_pass.forward(modes, store=False)
         if callable(weights):
-            weights = weights(head.score(staged.parts, hidden, piece.target_tokens, loss_chunk).logprobs)
+            weights = weights(head.score(staged.parts, hidden, piece.target_tokens, plan).logprobs)
         logprobs, grad_hidden = head.backward(
-            staged.parts, hidden, piece.target_tokens, weights, loss_chunk, staged.optimizer
+            staged.parts, hidden, piece.target_tokens, weights, plan, staged.optimizer
         )
         del hidden
         grad_features = piece_pass.backward(grad_hidden, first)
@@ -110,7 +111,7 @@ class Traversal:
 
     def _pass(self, piece: Pack, seed: int | None) -> "_Pass":
         images = self._encode(piece.packed_images)
-        return _Pass(self._staged, self._mixers, self._plan, piece, images, seed if self._dropout else None)
+        return _Pass(self._staged, self._mixers, self._plan, self._pace, piece, images, seed if self._dropout else None)
 
 
 @dataclass
@@ -133,6 +134,7 @@ class _Pass:
         staged: StagedModel,
         mixers: Sequence[Mixer],
         plan: Plan,
+        pace: Pacer,
         piece: Pack,
         images: EncodedImages | None,
         seed: int | None,
@@ -141,7 +143,7 @@ class _Pass:
         self._layout, self._chunk_size = Layout(piece, plan.chunk_size, staged.compiled), plan.chunk_size
         self._constants = staged.parts.constants(self._layout.tokens, self._layout.positions, self._layout.longest)
         self._kept: list[_Kept] = []
-        self._pace = Pacer()
+        self._pace = pace
 
     def forward(self, modes: Sequence[Recomputed | None], store: bool) -> mx.array:
         """The last layer's output for each target. A layer whose mode is None gets no backward pass. With `store`, the
@@ -154,6 +156,7 @@ class _Pass:
             self._mix(index, kept, keeps_attention)
             if store and layout.tip is not None:
                 self._mixers[index].store(layout, kept.projected[:MIXER_INPUTS], kept.mixer_saved)
+            self._pace_if_long(kept.projected, kept.project_tape, kept.mixed, self._mixers[index].stored)
             outputs = []
             for call in self._finish_calls(index, kept):
                 (output,), tape = self._staged.layers[index].finish.forward(call, keeps_mlp)

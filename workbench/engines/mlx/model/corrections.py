@@ -33,7 +33,7 @@ class Rope(nn.Module):
         usual = (11, 11, 10) if text.get("model_type") in ("qwen3_5_text", "qwen3_5_moe_text") else (24, 20, 20)
         # Qwen's frequencies follow time, row and column in turn, until the row or the column has its share.
         shares = (scaling or text.get("rope_parameters") or {}).get("mrope_section") or usual
-        self._axis = mx.array([pair % 3 * (pair < 3 * shares[pair % 3]) for pair in range(size // 2)] * 2)
+        self._axis = mx.array([pair % 3 if pair < 3 * shares[pair % 3] else 0 for pair in range(size // 2)] * 2)
         if self._threshold:
             scaling |= {"type": "longrope", "original_max_position_embeddings": self._threshold}
         elif scaling.get("type") == "dynamic":  # changes nothing within the model's length, which no run passes

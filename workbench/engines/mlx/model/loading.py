@@ -43,6 +43,8 @@ def load_model(config: EngineConfig, folder: Path, architecture: Architecture) -
         tower = architecture.vision and _build_tower(config, folder, family, architecture.vision)
         if family.path == "tuned":
             model = model.get("language_model", model)
+        if config.quantize_embeddings:
+            _quantize_embeddings(model, config.bits)
         correct(model, architecture)
         model.freeze()
     except (InputError, MemoryError):
@@ -126,6 +128,14 @@ def _randomized(model: nn.Module, seed: int, spread: float, family: Family) -> n
         elif name.endswith("A_log"):
             weights.append((name, mx.log(mx.random.uniform(0, 16, array.shape))))
     return model.load_weights(weights, strict=False).eval()
+
+
+def _quantize_embeddings(model: nn.Module, bits: int | None) -> None:
+    """The embedding, and the head if it has weights of its own."""
+    names = ("embed_tokens", "wte", "embed_in", "lm_head", "embed_out")
+    nn.quantize(
+        model, class_predicate=lambda path, module: path.endswith(names) and _quantization_of(path, module, bits)
+    )
 
 
 def _quantization_of(path: str, module: nn.Module, bits: int | None) -> dict[str, Any] | bool:
