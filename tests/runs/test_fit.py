@@ -77,8 +77,12 @@ def test_only_a_kl_term_in_full_fine_tuning_costs_a_second_model(large):
     assert extra(grpo) == 0 and 6e9 < extra(grpo.replace(method="full")) < 6.5e9
 
 
-def test_when_nothing_would_fit_it_says_so(large):
-    assert str(fit_check.advise(large.replace(memory_limit=0.5))).endswith("Choose a smaller model.")
+def test_when_nothing_would_fit_it_says_whether_the_limit_or_the_machine_is_too_small(large):
+    small = large.replace(data="pirate-chat", bits=4, memory_limit=0.5)
+    assert str(fit_check.advise(small.replace(memory_fraction=0.001))).endswith("Choose a smaller model.")
+    advice = fit_check.advise(small)
+    assert str(advice).endswith(f"use --memory-limit {advice.enough_limit:g} or more.")
+    assert fit_check.advise(small.replace(memory_limit=advice.enough_limit)).fits
 
 
 def test_short_rows_are_not_reckoned_at_the_length_limit(large):

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import math
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
@@ -58,6 +59,7 @@ class Advice:
     disk_needed: int
     disk_free: int
     remedies: tuple[Remedy, ...]  # each would fit, the mildest first
+    enough_limit: float | None = None  # GiB, where it is only the user's limit that keeps the run from fitting
 
     @property
     def fits(self) -> bool:
@@ -69,7 +71,11 @@ class Advice:
             f"of memory for sequences of up to about {self.longest:,} tokens, and {units.size(self.disk_needed)} of "
             f"{units.size(self.disk_free)} free on disk. It trains {self.trainable_parameters:,} parameters."
         )
-        return text + " Choose a smaller model." * (self.memory > self.limit and not self.remedies)
+        if self.enough_limit:
+            return f"{text} The machine has room for it: use --memory-limit {self.enough_limit:g} or more."
+        if self.memory > self.limit and not self.remedies:
+            return f"{text} Choose a smaller model."
+        return text
 
 
 def advise(config: TrainConfig, longest: int | None = None, step_tokens: int | None = None) -> Advice:
@@ -80,7 +86,9 @@ def advise(config: TrainConfig, longest: int | None = None, step_tokens: int | N
     guess = _estimate(config, longest, step_tokens)
     needed, free = _disk(config, runs_folder(), guess.trainable_parameters)
     remedies = tuple(remedies_within(config, longest, guess.limit)) if guess.bytes > guess.limit else ()
-    return Advice(guess.bytes, guess.limit, longest, guess.trainable_parameters, needed, free, remedies)
+    usual_limit = memory_limit(config.replace(engine=choose_engine(config.engine), memory_limit=None))
+    enough = math.ceil(10 * guess.bytes / GIB) / 10 if guess.limit < guess.bytes <= usual_limit else None
+    return Advice(guess.bytes, guess.limit, longest, guess.trainable_parameters, needed, free, remedies, enough)
 
 
 def check_disk(config: TrainConfig, folder: Path) -> None:
