@@ -123,8 +123,7 @@ def _tokenized(run: Run, examples: list[Any], validation: list[Any]) -> Training
     if not all(are_tokenized):
         raise InputError("examples", "mix rows and tokenized examples", "Give all in one form.")
     config = starting_config(run)
-    if size := text_config(model_config(config.model)).get("vocab_size"):
-        check_vocabulary([*examples, *validation], size)
+    check_vocabulary([*examples, *validation], text_config(model_config(config.model)).get("vocab_size"))
     return OwnExamples(config, examples, validation)
 
 

@@ -57,7 +57,7 @@ class Source:
             self._exporting.fields |= {"checkpoint": checkpoint, "format": self._format, "precision": self._precision}
             info = "New or empty. Default: among the app's own files."
             self._out = gr.Textbox(label="Folder", info=info, max_lines=1, visible=page.access.paths)
-            self._exporting.add("verify")
+            self._exporting.add("base_model", "verify")
         with gr.Column(visible=False) as self._of_data:
             self._data = gr.Dropdown([], label="Dataset", allow_custom_value=True, interactive=True)
             self._cleaning.add("redact", "dedupe", "skip_bad_rows")

@@ -28,6 +28,12 @@ def calling(*calls):
         ("So \\boxed{-\\dfrac{3}{4}}, in 2 steps.", "-3/4"),
         ("It is $\\frac{-7}{4}$", "-7/4"),
         ("It is 1/0", None),
+        ("#### 1. Add 3 and 4. #### 2. Multiply by 6. So the answer is 42.", "42"),
+        ("#### 1) Add\n3 + 4 = 7\n#### 2.1 Multiply\nSo the answer is 42.", "42"),
+        ("##### 3\nIt is 42.", "42"),
+        ("#### 1. Add\n3 + 4 = 7\n#### 42\nThat took 2 steps.", "42"),
+        ("#### 42 apples in 3 boxes", "42"),
+        ("#### 1.5", "1.5"),
         ("12 km/h, 3 eggs", "3"),
     ],
 )

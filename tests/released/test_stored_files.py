@@ -1,6 +1,7 @@
 """What the first release stored opens whole, resumes to that release's losses, and exports."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -105,3 +106,23 @@ def test_an_export_opens(released):
         Chat(source, max_tokens=4, temperature=0).ask("What is 3?") for source in (released / "export", "finished")
     ]
     assert replies[0] == replies[1]
+
+
+def read_differently(released):
+    """Stands for a better reader, which makes other rows of the same logs."""
+    log = released / "data/logs/claude.jsonl"
+    log.write_text(log.read_text().replace("done again", "done once more"))
+
+
+def test_a_run_resumes_from_its_old_cache_and_then_keeps_that_data(released):
+    read_differently(released)
+    run = resume(find("logs-torch"), steps=4, callbacks=lambda trainer, _: trainer.stop("Enough."))
+    shutil.rmtree(released / "home/cache")
+    assert_released_losses(resume(run))
+
+
+def test_without_its_old_cache_a_run_resumes_with_a_notice(released, caplog):
+    read_differently(released)
+    shutil.rmtree(released / "home/cache")
+    assert resume(find("logs-torch")).status().state == "finished"
+    assert "now reads differently" in caplog.text

@@ -1,8 +1,10 @@
 import io
 import json
+import shutil
 
 import pytest
 
+from workbench import resume, train
 from workbench.cli import main
 from workbench.errors import InputError
 from workbench.runs.execution.in_process import train_in_process
@@ -81,3 +83,20 @@ def test_deleting_asks_first_and_takes_all_or_none(config, monkeypatch):
     assert names() == {"idle", "busy"}
     assert main(["runs", "delete", "idle"]) == 0
     assert names() == {"busy"}
+
+
+def test_a_run_inside_another_is_neither_deleted_nor_moved_with_it(config, capsys):
+    outer = Run.create(config, name="outer")
+    inner = Run.create(config, outer.path / "experiments" / "inner")
+    assert main(["runs", "delete", "outer", "--yes"]) == main(["runs", "rename", "outer", "moved"]) == 2
+    assert capsys.readouterr().err.count(f"holds another run ({inner.path})") == 2
+    assert Run.find("inner").config == inner.config
+    assert main(["runs", "delete", "outer", "inner", "--yes"]) == 0
+
+
+def test_a_run_from_a_scripts_rows_resumes_after_renaming(config):
+    rows = [{"question": f"After {n}?", "answer": str(n + 1)} for n in range(8)]
+    run = train(config, data=(), val_fraction=None, examples=rows, validation=rows[:2], steps=1)
+    renamed = manage.rename(run, "renamed")
+    shutil.rmtree(renamed.prepared_folder)  # so that it needs its rows
+    assert len(resume(renamed, steps=2).metrics()) == 2

@@ -172,3 +172,22 @@ def test_early_stopping_keeps_the_best_and_the_last(config, tmp_path):
     assert len(resume(run).metrics()) == best + 3
     with pytest.raises(InputError, match=f"Choose from {best}, "):
         run.result(best + 1)
+
+
+def test_a_run_keeps_its_data_whatever_becomes_of_the_source_and_the_cache(config, chats, workbench_home, caplog):
+    config = config.replace(schedule="constant")
+    run, unbroken = train(config, steps=2), train(config)
+    chats.write_text(chats.read_text().replace("good", "bad"))
+    shutil.rmtree(workbench_home / "cache")
+    resume(run, steps=4)
+    assert "chats.jsonl has changed since the run began" in caplog.text
+    chats.unlink()
+    assert_same_run(resume(run, steps=6), unbroken)
+
+
+def test_changed_data_is_refused_where_the_kept_data_is_lost(config, chats):
+    run = train(config, steps=1)
+    chats.write_text(chats.read_text().replace("good", "bad"))
+    shutil.rmtree(run.prepared_folder)
+    with pytest.raises(InputError, match="has changed since the checkpoint"):
+        resume(run, steps=2)

@@ -134,11 +134,11 @@ class Example:
         return sum(int(sequence.trained.sum()) for sequence in self.sequences)
 
 
-def check_vocabulary(examples: Iterable[Example], size: int) -> None:
+def check_vocabulary(examples: Iterable[Example], size: int | None) -> None:
     """Refuse a token that the model doesn't have. MLX would read past its embedding without a word."""
     for number, example in enumerate(examples):
         highest = max((int(sequence.tokens.max(initial=0)) for sequence in example.sequences), default=0)
-        if highest >= size:
+        if size and highest >= size:
             what = f"example {number} has the token id {highest}, and the model's ids end at {size - 1}"
             raise InputError("examples", what, "Tokenize them with this model's tokenizer.")
 

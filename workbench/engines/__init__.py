@@ -18,6 +18,7 @@ from workbench.errors import InputError
 from workbench.machine import choose_dtype, choose_engine, this_machine
 from workbench.models import length_limit, model_config, model_folder
 from workbench.models.architecture import Architecture
+from workbench.models.base_weights import base_of, chosen_base
 from workbench.models.rope import rope_factor, scaled_config
 from workbench.models.support import engine_for, require_usable
 from workbench.progress import OnProgress, ignore
@@ -82,12 +83,17 @@ def load_for_inference(source: str | Path, engine: str = "auto", dtype: str = "a
     )
     kept += ("quantize_embeddings",)
     values = {name: getattr(trained, name) for name in kept} | {"engine": engine, "dtype": dtype}
-    config = EngineConfig.from_dict(values | {"model": model or trained.model})
+
+    def on_base() -> EngineConfig:
+        base = chosen_base(folder, model) if model else base_of(folder, trained.model)
+        return EngineConfig.from_dict(values | {"model": base})
+
     if adapter is None:
         # A whole model's folder needs nothing else: its config holds the scaling.
         loaded = _load_frozen(_resolve(EngineConfig.from_dict({"model": folder, "engine": engine, "dtype": dtype})))
-        loaded.load_reference = lambda: _load_frozen(_resolve(config))
+        loaded.load_reference = lambda: _load_frozen(_resolve(on_base()))
         return loaded
+    config = on_base()
     loaded = _load(_resolve(config.replace(vision=adapter.vision)))
     _attach(loaded, adapter, folder)
     loaded.prepare(length_limit(config))

@@ -31,6 +31,7 @@ class ExportConfig(Settings):
     )
     precision: Precision = setting("auto", "The dtype of a whole model. Auto: the base model's.")
     checkpoint: str | None = setting(None, "A saved step, 'best' or 'last'. Default: the run's result.")
+    base_model: str | None = setting(None, "Where the adapter's base model is now, if it has moved.", path=True)
     verify: bool = setting(True, "Load the export with its real consumer, and compare it with the trained model.")
 
 

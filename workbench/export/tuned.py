@@ -9,7 +9,6 @@ import ml_dtypes
 import numpy as np
 
 from workbench.data.cache import Examples
-from workbench.data.prepare import prepare
 from workbench.data.render import Renderer
 from workbench.engines.adapter import MAGNITUDE, PREFIX, A, Adapter, B, read_adapter
 from workbench.engines.adapter_names import layers_without_stored_weight, with_transformers_names
@@ -17,10 +16,12 @@ from workbench.errors import InputError
 from workbench.export.base_weights import base_tensors, is_converted
 from workbench.models import model_config, model_folder
 from workbench.models.architecture import Architecture
+from workbench.models.base_weights import base_of
 from workbench.models.families.family import Family
 from workbench.models.rope import scaled_config
 from workbench.models.stored import stored_tensors
 from workbench.progress import OnProgress, Progress
+from workbench.runs.execution.loading import training_data
 from workbench.runs.store.folder import Run
 
 NUMBER_TYPES: dict[str, Any] = {"f32": np.float32, "bf16": ml_dtypes.bfloat16, "f16": np.float16}
@@ -29,12 +30,19 @@ _ALONE_IN_MLX_LM = ("qwen3_5", "qwen3_vl")
 
 
 class Tuned:
-    def __init__(self, run: Run, checkpoint: str | None, on_progress: OnProgress) -> None:
+    def __init__(
+        self, run: Run, checkpoint: str | None, on_progress: OnProgress, base_model: str | None = None
+    ) -> None:
+        """`base_model` is where the adapter's base lies now, if that has moved."""
         self.run, self.settings, self.folder = run, run.config, run.result(checkpoint)
         self.step = run.checkpoint(checkpoint).step if checkpoint else None
         self.on_progress = on_progress
-        self.saved_adapter = None if self.settings.method == "full" else read_adapter(self.folder)
-        self.base_model = self.saved_adapter.model if self.saved_adapter else self.settings.model
+        self.base_model, self.saved_adapter = self.settings.model, None
+        if self.settings.method != "full":
+            saved = read_adapter(self.folder)
+            given = base_model and self.settings.replace(model=base_model).with_absolute_paths().model
+            self.base_model = base_of(self.folder, given or saved.model, on_progress)
+            self.saved_adapter = Adapter(saved.settings.replace(model=self.base_model), saved.weights)
         self.renderer = Renderer.load(self.folder)
 
     @functools.cached_property
@@ -77,7 +85,7 @@ class Tuned:
     @functools.cached_property
     def examples(self) -> Examples:
         """Those of training. Raises `InputError` if the data is gone."""
-        return prepare(self.settings, self.on_progress, self.renderer).train
+        return training_data(self.run, self.on_progress).train
 
     @functools.cached_property
     def trained_on_images(self) -> bool:

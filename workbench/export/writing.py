@@ -46,7 +46,7 @@ def export(
 ) -> Export:
     """Export to the new or empty folder `out`. The default is a folder of our own, where a like export is replaced."""
     config = config or ExportConfig()
-    tuned = Tuned(run if isinstance(run, Run) else Run.find(run), config.checkpoint, on_progress)
+    tuned = Tuned(run if isinstance(run, Run) else Run.find(run), config.checkpoint, on_progress, config.base_model)
     format, precision = _resolve(tuned, config)
     parts = [tuned.run.name, config.checkpoint, format, None if config.precision == "auto" else precision]
     folder = Path(out).expanduser().absolute() if out else exports_folder() / "-".join(filter(None, parts))

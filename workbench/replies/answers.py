@@ -16,7 +16,9 @@ from workbench.replies.parsing import Message, Tools, parse_reply, strict_json
 _DECIMAL = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}(?!\w))?"
 _NUMBER = re.compile(rf"((?<![\w)\-])-\$?)?({_DECIMAL})(?:/({_DECIMAL}))?", re.ASCII)
 _TEX_FRACTION = re.compile(r"\\[dt]?frac\s*\{\s*(-?[\d.,]+)\s*\}\s*\{\s*([\d.,]+)\s*\}", re.ASCII)
-_ANSWER_MARK = re.compile(r"(?:####|\\boxed\{)[\s$\\]*(?=-?\$?\.?\d)", re.ASCII)
+_ANSWER_MARK = re.compile(r"(?:(?<!#)(####)|\\boxed\{)[\s$\\]*(?=-?\$?\.?\d)", re.ASCII)
+_NUMBERED_TITLE = re.compile(r"\d+(?:\.\d+)*(?:[.):]|\s[-–])[ \t]+\S")  # as in "#### 2. Multiply"
+_WORD = re.compile(r"[^\W\d_]")
 _LAST_NUMBER = re.compile(r"(?<!\w)\d+[%*$]*(?:\s[a-zA-Z]+)?[\s.!*$]*$", re.ASCII)
 
 
@@ -42,7 +44,7 @@ def exact_match(reply: Any, reference: Any, tools: Tools = None) -> bool:
 def final_number(answer: Any) -> Fraction | None:
     r"""The number or fraction after the last `####` or `\boxed{`, or else the last one in the text."""
     text = _with_plain_numbers(answer)
-    marks = list(_ANSWER_MARK.finditer(text))
+    marks = _answer_marks(text)
     numbers = _NUMBER.findall(text, marks[-1].end())[:1] if marks else _NUMBER.findall(text)
     if not numbers:
         return None
@@ -54,7 +56,7 @@ def final_number(answer: Any) -> Fraction | None:
 def ends_in_number(answer: Any) -> bool:
     """Whether the answer is a number: one that is marked, or that at most a unit or a word follows."""
     text = _with_plain_numbers(answer)
-    return bool(_ANSWER_MARK.search(text) or _LAST_NUMBER.search(text[-60:]))
+    return bool(_answer_marks(text) or _LAST_NUMBER.search(text[-60:]))
 
 
 def same_final_number(reply: Any, reference: Any) -> bool:
@@ -86,6 +88,16 @@ def same_tool_names(reply: Any, reference: Any, tools: Tools = None) -> bool:
 def same_tool_calls(reply: Any, reference: Any, tools: Tools = None) -> bool:
     """As `same_tool_names`, and with equal arguments."""
     return _calls(as_message(reply, tools)) == _calls(as_message(reference, tools))
+
+
+def _answer_marks(text: str) -> list[re.Match[str]]:
+    """GSM8K's `####` is also a Markdown heading. That numbers a title, or has words and more numbers below it."""
+
+    def is_heading(mark: re.Match[str]) -> bool:
+        line, _, below = text[mark.end() :].partition("\n")
+        return bool(_NUMBERED_TITLE.match(line) or (_WORD.search(line) and _NUMBER.search(below)))
+
+    return [mark for mark in _ANSWER_MARK.finditer(text) if not (mark[1] and is_heading(mark))]
 
 
 def _with_plain_numbers(answer: Any) -> str:

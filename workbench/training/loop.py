@@ -1,5 +1,6 @@
 """The training loop. It writes no file: `runs.execution` gives it a callback that does."""
 
+import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -11,13 +12,13 @@ import numpy as np
 from workbench.config.engine import EngineConfig
 from workbench.config.settings import describe
 from workbench.config.train import TrainConfig
-from workbench.data.examples import Example
+from workbench.data.examples import Example, check_vocabulary
 from workbench.data.packing import Pack
 from workbench.engines import load_engine, require_loadable
 from workbench.engines.planning import frozen_bytes
 from workbench.engines.protocol import Arrays, Engine
 from workbench.errors import Failure
-from workbench.models import length_limit, model_folder
+from workbench.models import length_limit, model_config, model_folder, text_config
 from workbench.progress import OnProgress, Progress, ignore
 from workbench.training import schedule
 from workbench.training.batch import Batch
@@ -45,6 +46,9 @@ class Trainer:
         loaded = {name: getattr(engine.config, name) for name in describe(EngineConfig)}
         config = config.replace(**loaded)
         self.engine, self.train, self.data = engine, train, data
+        self._vocabulary = text_config(model_config(config.model)).get("vocab_size")
+        if data is None:
+            check_vocabulary(itertools.chain(train, validation), self._vocabulary)
         self.objective = objective or make_objective(schedule.resolve(config, len(train)), data)
         self.config = schedule.resolve(config, len(train), self.objective.updates)
         sample = schedule.shuffled(len(validation), config.seed)[: config.val_examples]
@@ -87,6 +91,7 @@ class Trainer:
 
     def train_step(self, examples: Sequence[Example]) -> Metrics:
         """Take one optimizer step on these examples."""
+        check_vocabulary(examples, self._vocabulary)
         began = time.perf_counter()
         batch = self.objective.prepare(Batch(self.engine, examples, self.objective.whole), self.step + 1)
         return self._update(batch, began)

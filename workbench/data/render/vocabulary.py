@@ -6,6 +6,7 @@ what it built is kept for the `tokenizers` library to load by itself.
 
 import hashlib
 import json
+import logging
 from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -18,6 +19,8 @@ from workbench import paths, storage
 from workbench.errors import InputError
 from workbench.macos import without_finder_files
 from workbench.models.model_code import require_consent
+
+log = logging.getLogger(__name__)
 
 # A folder with this file holds a tokenizer that we saved, which needs no adjusting.
 SAVED = "rendering.json"
@@ -53,11 +56,14 @@ def load_vocabulary(folder: Path) -> Vocabulary:
 
     fingerprint = _fingerprint(folder)
     cached = paths.home() / "cache" / "tokenizers" / fingerprint
-    if read_saved(cached):
-        return load_vocabulary(cached)
+    with suppress(InputError):
+        if read_saved(cached):
+            return load_vocabulary(cached)
+    if cached.exists():
+        log.warning("The cache of this model's tokenizer is damaged, so it is made again.")
     vocabulary = _build(folder, fingerprint)
     # Keeping it only saves time: another process may get there first, or the folder may be read-only.
-    with suppress(OSError), storage.new_folder(cached) as scratch:
+    with suppress(OSError), storage.new_folder(cached, replace=True) as scratch:
         vocabulary.save(scratch)
     return vocabulary
 

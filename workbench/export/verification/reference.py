@@ -43,7 +43,8 @@ def make_reference(tuned: Tuned, dtype: str) -> Reference:
     samples = _sample_rows(tuned)
     tuned.on_progress(Progress("Scoring the trained model"))
     trained_on = tuned.settings.engine
-    engine = load_for_inference(tuned.folder, trained_on if trained_on in this_machine().engines else "auto", dtype)
+    engine_name = trained_on if trained_on in this_machine().engines else "auto"
+    engine = load_for_inference(tuned.folder, engine_name, dtype, tuned.base_model if tuned.adapter else "")
     rows = [_window(row if row.trained.any() else _answered(row, engine, tuned)) for row in samples]
     if sum(row.trained.sum() for row in rows) < LEAST_TOKENS:
         rows = list(map(_with_end_of_prompt, rows))
