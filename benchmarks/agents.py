@@ -11,22 +11,20 @@ from workbench.machine import GIB, this_machine
 def entries(model: str, batch_size: int, new_tokens: int, dtype: str) -> list[Entry]:
     grpo = Case("torch", model, "random-48", "grpo", warm_up=1, timed=1, batch_size=batch_size, new_tokens=new_tokens)
     kto = Case("torch", model, "preference", "kto", warm_up=4, timed=8, batch_size=batch_size)
-    # The settings that won for TRL in `benchmarks.speed`. cuDNN's attention would plan anew for each length.
+    # TRL is faster without checkpointing, and cuDNN's attention would plan anew for each length.
     tuned = {"dtype": dtype, "gradient_checkpointing": False, "cudnn_attention": False}
     return [
         Entry(grpo, "ours_agents", {}),
-        Entry(grpo, "ours_agents", {"pack_tokens": 4096}),
+        Entry(grpo, "trl_agents", tuned | {"micro_batch": 8}),
         Entry(kto, "ours_agents", {}),
         Entry(kto, "trl_agents", tuned),
-        Entry(grpo, "trl_agents", tuned | {"micro_batch": 8}),
-        Entry(kto, "trl_agents", tuned | {"use_liger_kernel": dtype == "bfloat16"}),
     ]
 
 
 def main() -> None:
     """Without a GPU, a toy model only tries the benchmark out."""
     arguments = race.parser(__doc__).parse_args()
-    sizes = ("qwen-toy", 2, 4, "float32") if this_machine().on_cpu("torch") else ("qwen-0.5b", 8, 64, "bfloat16")
+    sizes = ("qwen-toy", 2, 4, "float32") if this_machine().on_cpu("torch") else ("qwen-0.5b", 8, 32, "bfloat16")
     results = []
     for entry, result in race.race(
         [each for each in entries(*sizes) if race.is_chosen(each.case, arguments)], arguments
