@@ -2,7 +2,7 @@
 
 import functools
 import zlib
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from workbench.errors import Damaged
@@ -10,20 +10,31 @@ from workbench.macos import without_finder_files
 from workbench.storage import read_versioned, write_versioned
 
 FILE, FORMAT_VERSION = "checksums.json", 1
+Checksums = dict[str, list[int] | None]  # each file's size and CRC-32
+
+
+def checksums_of(files: Iterable[Path]) -> Checksums:
+    """For a format that stores them in a record of its own."""
+    return {path.name: _measure(path) for path in without_finder_files(files) if path.is_file() and path.name != FILE}
+
+
+def differing(folder: Path, recorded: Checksums) -> list[str]:
+    """The names of the files that are missing, or no longer as they were written."""
+    return [name for name in recorded if _measure(folder / name) != recorded[name]]
 
 
 def write_checksums(folder: Path, only: Collection[str] | None = None) -> None:
     """Of all files, or after a change `only` of those, so that damage to the others stays visible."""
     if only is None:
-        files, only = {}, [path.name for path in without_finder_files(folder.iterdir()) if path.is_file()]
-    elif not (files := read_checksums(folder)):
-        return
-    files |= {name: _measure(folder / name) for name in only if name != FILE}
-    write_versioned(folder / FILE, {"files": files}, FORMAT_VERSION)
+        files = checksums_of(folder.iterdir())
+    elif files := read_checksums(folder):
+        files |= checksums_of(folder / name for name in only)
+    if files:
+        write_versioned(folder / FILE, {"files": files}, FORMAT_VERSION)
 
 
-def read_checksums(folder: Path) -> dict[str, list[int] | None]:
-    """Each file's size and CRC-32. Damage to this list alone must not block the files."""
+def read_checksums(folder: Path) -> Checksums:
+    """Damage to this list alone must not block the files."""
     try:
         return read_versioned(folder / FILE, FORMAT_VERSION).get("files", {}) if (folder / FILE).is_file() else {}
     except Damaged:
@@ -31,9 +42,8 @@ def read_checksums(folder: Path) -> dict[str, list[int] | None]:
 
 
 def changed_files(folder: Path, ignoring: Collection[str] = ()) -> list[str]:
-    """The names of those that are missing, or no longer as they were written."""
-    recorded = read_checksums(folder)
-    return [name for name in recorded if name not in ignoring and _measure(folder / name) != recorded[name]]
+    """As `differing`, against the folder's own list."""
+    return differing(folder, {name: entry for name, entry in read_checksums(folder).items() if name not in ignoring})
 
 
 def _measure(path: Path) -> list[int] | None:

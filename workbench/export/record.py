@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from workbench.checksums import checksums_of, differing
 from workbench.config.settings import Settings, setting
+from workbench.errors import Damaged
 from workbench.paths import home
 from workbench.storage import read_versioned, write_versioned
 
@@ -85,6 +87,7 @@ class Export:
 
     def save(self) -> None:
         content = {name: value for name, value in dataclasses.asdict(self).items() if name != "folder"}
+        content["checksums"] = checksums_of([*self.folder.glob("*.safetensors"), *self.folder.glob("*.gguf")])
         write_versioned(self.folder / RECORD, content, FORMAT_VERSION)
 
 
@@ -93,6 +96,13 @@ def is_export(folder: Path) -> bool:
     if found := (folder / RECORD).is_file():
         read_versioned(folder / RECORD, FORMAT_VERSION)
     return found
+
+
+def check_weights(folder: Path) -> None:
+    """Refuse an export whose weights are no longer those that were verified. Any other folder passes."""
+    recorded = read_versioned(folder / RECORD, FORMAT_VERSION).get("checksums", {}) if is_export(folder) else {}
+    if damaged := differing(folder, recorded):
+        raise Damaged(folder / damaged[0], "is damaged or missing", "Export the run again.")
 
 
 def for_mlx(format: str, precision: str) -> bool:

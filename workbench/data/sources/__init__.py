@@ -151,6 +151,7 @@ def _list(source: str, options: SourceConfig) -> Listing:
         if (path := Path(source).expanduser()).exists():
             return list_local(path, source)
     if known := library.find(source):
+        library.check_files(known)
         return list_local(known.path, source)
     if re.fullmatch(r"\w[\w.-]{0,95}/\w[\w.-]{0,95}", source) and suffix_of(source) not in FILE_SUFFIXES:
         return list_hub(source, options.subset)

@@ -12,6 +12,7 @@ from typing import Any
 from filelock import FileLock
 
 from workbench import paths, storage
+from workbench.checksums import checksums_of, differing
 from workbench.data.images import files as image_files
 from workbench.data.images import written
 from workbench.data.readers import json_text
@@ -20,7 +21,7 @@ from workbench.data.records import BadRow
 from workbench.data.rows import Row
 from workbench.data.schemas.columns import GROUP, WEIGHT
 from workbench.data.sources.folders import FILE_SUFFIXES
-from workbench.errors import InputError
+from workbench.errors import Damaged, InputError
 
 FORMAT_VERSION = 1
 _ABOUT = ".set.json"  # hidden, so that it is not read as data
@@ -145,7 +146,16 @@ def _new_set(name: str, origin: str, replace: bool) -> Iterator[Path]:
     check_new_name(name, replace)
     with storage.new_folder(_root() / name, replace) as folder:
         yield folder
-        storage.write_versioned(folder / _ABOUT, {"origin": origin}, FORMAT_VERSION)
+        about = {"origin": origin, "checksums": checksums_of(folder.iterdir())}
+        storage.write_versioned(folder / _ABOUT, about, FORMAT_VERSION)
+
+
+def check_files(dataset: Dataset) -> None:
+    """Refuse an imported set whose files are no longer as they were kept. One that is cut short may still parse."""
+    about = {} if dataset.sample else storage.read_versioned(dataset.path / _ABOUT, FORMAT_VERSION)
+    if changed := differing(dataset.path, about.get("checksums", {})):
+        fix = "Import it again. If you have edited it, import its folder."
+        raise Damaged(dataset.path / changed[0], "is damaged, or has changed since it was imported", fix)
 
 
 def check_name(name: str) -> None:

@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 from workbench.data.quality import secrets
 from workbench.errors import InputError
+from workbench.export.record import check_weights
 from workbench.public_names import public_name, without_paths
 
 # A vocabulary holds scraps of everything, so that any rule set finds "secrets" in it.
@@ -35,6 +36,7 @@ class Outgoing:
 
 def outgoing_files(folder: Path, card: str | None = None) -> list[Outgoing]:
     """The folder's files, without hidden ones, and with `card` as the README. The folder itself stays as it is."""
+    check_weights(folder)
     files = []
     for path in sorted(folder.rglob("*")):
         name = path.relative_to(folder)
