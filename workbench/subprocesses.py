@@ -62,6 +62,12 @@ class Subprocess:
         with closing(self._exchange((function, args, kwargs, False), streaming=True)) as messages:
             yield from (value for kind, value in messages if kind == "yield")
 
+    @property
+    def is_running(self) -> bool:
+        """Whether the child has been started and has not ended."""
+        child = self._child
+        return child is not None and child[0].poll() is None
+
     def close(self) -> None:
         """End the child and what it started, which frees their memory. From another thread, this cancels a call."""
         self._ended = not self._reopens

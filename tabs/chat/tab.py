@@ -8,6 +8,7 @@ from typing import Any
 import gradio as gr
 
 from tabs.chat import views as chat_views
+from tabs.chat.serving import ServerPanel
 from tabs.components import views
 from tabs.components.forms import Form
 from tabs.components.page import QUIET, Page, Shown, handler, tell
@@ -67,6 +68,7 @@ class _Chat:
             info = "A new name starts a dataset. It appears in the Data tab."
             self.dataset = gr.Textbox("corrections", label="Save to dataset", info=info, max_lines=1)
             self.save = gr.Button("Save the correction", size="md")
+        self.server = ServerPanel(self.page)
 
     def lay_out_settings(self) -> None:
         self.compare = gr.Checkbox(True, label="The base model answers too")
@@ -82,6 +84,7 @@ class _Chat:
         self.page.link("Next: measure it", "Evaluate", size="md")
 
     def wire(self) -> None:
+        self.server.wire(self.source, self.sampling, self.loading)
         typed = {self.message, self.result, self.corrected, self.dataset, self.compare, self.system, self.tools}
         typed |= {self.attached, self.ratings}
         inputs = {self.dialogue, *typed, *self.source.widgets, *self.sampling.widgets, *self.loading.widgets}

@@ -25,6 +25,7 @@ class Access:
     paths: bool = True
     code: bool = True
     hub_login: bool = True
+    owner: bool = True  # no flag gives visitors this
 
     def source(self, given: str) -> str:
         """A model, dataset, run or file to read. Visitors may give names, Hub ids and their uploads."""
@@ -59,6 +60,11 @@ class Access:
         """Before a model's own code is allowed to run."""
         if not self.code:
             raise InputError("Model", "a shared app runs no model's own code", _ask("Choose another", "--allow-code"))
+
+    def serving(self) -> None:
+        """Before the model server is started or stopped."""
+        if not self.owner:
+            raise InputError("Server", "a shared app starts and stops none", "The owner can use `workbench serve`.")
 
     def runnable(self, config: TrainConfig) -> None:
         """Before settings go to the queue, which the owner's own command may be serving. They may be the owner's."""

@@ -144,11 +144,16 @@ def test_messages_whole_streamed_and_counted(start):
     for change, kind, name in [
         ({"model": "other"}, anthropic.NotFoundError, "not_found_error"),
         ({"messages": [{"role": "user"}]}, anthropic.BadRequestError, "invalid_request_error"),
-        ({"extra_headers": {"X-Api-Key": "guess"}}, anthropic.AuthenticationError, "authentication_error"),
     ]:
         with pytest.raises(kind) as raised:
             client.messages.create(**hello | change)
         assert (raised.value.body["type"], raised.value.body["error"]["type"]) == ("error", name)
+    with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
+        client.with_options(api_key="guess").messages.create(**hello)
+    older_client = httpx.post(
+        f"{str(client.base_url).rstrip('/')}/v1/messages", json=hello, headers={"x-api-key": "sesame"}
+    )
+    assert older_client.status_code == 200
 
 
 @pytest.mark.parametrize("template", ["qwen2_5", "qwen3_5_think"])

@@ -27,7 +27,8 @@ COMMANDS = {
     "predict": "answer each row of a file",
     "export": "write a verified export",
     "push": "upload to the Hugging Face Hub",
-    "serve": "serve a run with OpenAI's chat API",
+    "serve": "serve a run with OpenAI's and Anthropic's APIs",
+    "agent": "use a run in a coding agent, or capture the agent's prompt",
     "trust": "allow a model's own Python code to run",
     "space": "write or push the demo as a Hugging Face Space",
     "doctor": "check each engine's fast path on this machine",
@@ -42,7 +43,10 @@ def parse(words: Sequence[str]) -> argparse.Namespace:
         command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
         if name in words[:1]:  # importing every command would slow each one down
             _module(name).add_arguments(command)
-    return parser.parse_args(legacy.current_flags(words))
+    words, foreign = legacy.current_flags(words), []
+    if "--" in words and words[0] in COMMANDS and getattr(_module(words[0]), "TAKES_FOREIGN_ARGUMENTS", False):
+        words, foreign = words[: words.index("--")], words[words.index("--") + 1 :]
+    return parser.parse_args(words, argparse.Namespace(foreign=foreign))
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -74,7 +74,7 @@ def serving(arguments: argparse.Namespace) -> Iterator[Any]:
         from tabs import launcher
         from tabs.components import frame
 
-        blocks = _demo(arguments.demo_model or MODEL, folder, stack) if is_demo else _app(allowed)
+        blocks = _demo(arguments.demo_model or MODEL, folder, stack) if is_demo else _app(allowed, shared)
         largest_upload = Limits.upload_bytes if is_demo else None
         address = launcher.launch(blocks, host, arguments.port, share, password, in_space, largest_upload)
         stack.callback(blocks.close, verbose=False)
@@ -110,13 +110,13 @@ def _confine(folder: Path, allowed: dict[str, bool]) -> None:
         os.environ.pop(name, None)
 
 
-def _app(allowed: dict[str, bool]) -> Any:
+def _app(allowed: dict[str, bool], shared: bool) -> Any:
     from tabs import launcher
     from tabs.server.access import Access
     from workbench.runs import queue
 
     queue.wake()
-    return launcher.build(Access(**allowed))
+    return launcher.build(Access(**allowed, owner=not shared))
 
 
 def _demo(model: str, folder: Path, stack: ExitStack) -> Any:

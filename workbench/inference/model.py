@@ -240,6 +240,14 @@ class _ReplyWriter:
         return self.reply
 
 
+def model_context(source: Source, settings: LoadSettings) -> int:
+    """The limit in the model's config, which needs no weights."""
+    is_whole = not is_adapter(Path(source.location))
+    return (
+        context_length(model_config(source.location if is_whole else base_model(source, settings) or "")) or _NO_LIMIT
+    )
+
+
 def base_model(source: Source, settings: LoadSettings, on_progress: OnProgress = ignore) -> str | None:
     """The model that the source was tuned from, where that is known."""
     folder = Path(source.location)

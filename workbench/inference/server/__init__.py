@@ -49,7 +49,7 @@ PROTOCOLS: tuple[type[Exchange], ...] = (ChatCompletion, TextCompletion, Respons
 BASE = "base"  # the name under which the untuned model answers
 TUNED = "tuned"  # a second name for the model. Agents write the name into their prompts, so they all get this one.
 _COUNT_TOKENS = "/v1/messages/count_tokens"
-_LARGEST_BODY = 32 * 2**20
+LARGEST_BODY = 32 * 2**20
 _MOST_WAITING = 64
 _KEEP_ALIVE_SECONDS = 5
 _Events = AsyncGenerator[Event | None, None]
@@ -220,8 +220,8 @@ async def _body(http: HttpRequest) -> Json:
     body = bytearray()
     async for piece in http.stream():
         body += piece
-        if len(body) > _LARGEST_BODY:
-            raise ApiError(413, f"The request is larger than {_LARGEST_BODY // 2**20} MiB.")
+        if len(body) > LARGEST_BODY:
+            raise ApiError(413, f"The request is larger than {LARGEST_BODY // 2**20} MiB.")
     return read_body(bytes(body))
 
 

@@ -44,10 +44,10 @@ class Recorder:
             del self._open[next(iter(self._open))]
         if all(message.get("weight") == 0 for message in messages if message["role"] == "assistant"):
             return
-        if found := secrets.kinds(messages[len(known) :]):
+        row, found = secrets.Scanner().redact({"messages": messages} | ({"tools": tools} if tools else {}))
+        if found:
             log.info("Replaced in the recording: %s.", ", ".join(f"{kind} ({count})" for kind, count in found.items()))
-        row = {"messages": messages} | ({"tools": tools} if tools else {})
-        library.put_row(self._dataset, key, secrets.redact(row), "recorded by the server")
+        library.put_row(self._dataset, key, row, "recorded by the server")
 
 
 def _digests(messages: list[Message], tools: Tools) -> list[str]:
