@@ -18,13 +18,15 @@ def entries(model: str, batch_size: int, new_tokens: int, dtype: str) -> list[En
         Entry(grpo, "trl_agents", tuned | {"micro_batch": 8}),
         Entry(kto, "ours_agents", {}),
         Entry(kto, "trl_agents", tuned),
+        Entry(grpo, "ours_agents", {"pack_tokens": 4096}),
+        Entry(kto, "trl_agents", tuned | {"use_liger_kernel": dtype == "bfloat16"}),
     ]
 
 
 def main() -> None:
     """Without a GPU, a toy model only tries the benchmark out."""
     arguments = race.parser(__doc__).parse_args()
-    sizes = ("qwen-toy", 2, 4, "float32") if this_machine().on_cpu("torch") else ("qwen-0.5b", 8, 32, "bfloat16")
+    sizes = ("qwen-toy", 2, 4, "float32") if this_machine().on_cpu("torch") else ("qwen-0.5b", 8, 64, "bfloat16")
     results = []
     for entry, result in race.race(
         [each for each in entries(*sizes) if race.is_chosen(each.case, arguments)], arguments
