@@ -36,8 +36,13 @@ def check(blocks: gr.Blocks) -> None:
 
 
 def widget_id(widget: gr.components.Component) -> int:
-    """A number that is unique in the page. A session's own copy of a widget has that of the original."""
+    """The number by which the browser knows a widget that the page was built with."""
     return widget._id
+
+
+def built_label(widget: gr.components.Component) -> str:
+    """The label before translation. It identifies an event's target, which may be a copy with a new id."""
+    return widget.constructor_args["label"]
 
 
 def all_widgets(blocks: gr.Blocks) -> Iterable[Any]:

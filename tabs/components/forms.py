@@ -62,8 +62,8 @@ class Form:
 
     def edited(self, event: gr.EventData, shown: Sequence[Any]) -> dict[str, Any]:
         """Only the setting whose field raised the event. Events overtake each other, so the rest may be stale."""
-        edited, values = compat.widget_id(event.target), self.read(shown)
-        return {name: values[name] for name, field in self.fields.items() if compat.widget_id(field) == edited}
+        edited, values = compat.built_label(event.target), self.read(shown)
+        return {name: values[name] for name, field in self.fields.items() if compat.built_label(field) == edited}
 
     def updates(self, changes: Mapping[str, Any]) -> dict[Any, Any]:
         """New values for only the fields that `changes` names. Someone may be typing in another."""

@@ -63,8 +63,7 @@ def test_no_tab_opens_a_path(shared, client, owners):
     file, folder = str(owners / "private.jsonl"), str(owners)
     run = Run.create(TrainConfig(model=folder)).name
     train = {"Data": ["pirate-chat"], "Model": "owner/name"}
-    answer("Data", "Use this path", {"File or folder": file})
-    answers = [answer("Data", "Read again")]
+    answers = [answer("Data", "Read again", {"Data": [file], "Model": "owner/name"})]
     for fields in ({"Data": [file]}, {"Model": folder}, {"Chat template": "pyproject.toml"}, {"Start from": folder}):
         answers += [answer("Train", button, train | fields) for button in ("Start training", "Dry run")]
     answers += [
@@ -97,7 +96,7 @@ def test_the_owners_token_is_out_of_reach(shared, client):
     for tab, button, fields in [
         ("Publish", "Push to the Hub", {"Repository": "owner/name"}),
         ("Publish", "List my organizations", {}),
-        ("Runs", "Push the comparison", {"Repo": "owner/name"}),
+        ("Runs", "Push the comparison", {"Repository": "owner/name"}),
         ("Runs", "Sync", {"Space": "owner/name"}),
     ]:
         assert "--allow-hub-login" in press(client, shared[0], tab, button, fields)

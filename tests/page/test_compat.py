@@ -16,7 +16,9 @@ def test_a_gradio_that_lacks_something_fails_at_the_start(monkeypatch):
 
 def test_widgets_and_their_updates_are_understood(monkeypatch, tmp_path):
     with gr.Blocks() as blocks:
-        first, second = gr.Textbox(), gr.Dropdown()
+        first, second = gr.Textbox(label="First"), gr.Dropdown()
+    first.label = "translated"
+    assert compat.built_label(first) == "First"
     assert compat.widget_id(first) != compat.widget_id(second) and {first, second} <= set(compat.all_widgets(blocks))
     assert compat.value_after("new", "old") == compat.value_after(gr.Dropdown(["new"], value="new"), "old") == "new"
     assert compat.value_after(gr.Dropdown(choices=["new"]), "old") == "old"

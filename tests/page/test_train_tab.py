@@ -97,7 +97,9 @@ def test_each_blocker_offers_its_fix_and_no_verdict_outlasts_its_settings(open_a
     unfold(page, "Advanced")
     for section in ("Training", "Speed and memory"):
         unfold(page, section)
-    steps, rate, limit = (page.get_by_role("textbox", name=name) for name in ("Steps Opti", "Learning r", "Memory lim"))
+    steps, rate, limit = (
+        page.get_by_role("textbox", name=name) for name in ("Steps Opti", "Learning rate Peak", "Memory lim")
+    )
 
     button(page, "Dry run").click()
     measured = page.get_by_text("Dry run. Fits")

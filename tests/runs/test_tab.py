@@ -79,7 +79,7 @@ def test_a_sweep_and_a_comparison_start_from_the_train_tabs_settings(config, for
     expect(page.locator("#comparison img")).to_be_visible()
     assert [cell.label for cell in Comparison.find("comparison-1").cells()] == [config.engine]
     page.get_by_text("Push it to the Hub").click()
-    page.get_by_label("Repo").fill("ada/compared")
+    page.get_by_label("Repository").fill("ada/compared")
     button(page, "Push the comparison").click()
     expect(page.locator("#comparison-pushed")).to_contain_text("ada/compared")
     assert "report.json" in hub.repos["ada/compared"].files
