@@ -93,6 +93,11 @@ FAMILIES = {
         | {"head_dim": 16, "global_head_dim": 32, "sliding_window": 12, "use_double_wide_mlp": True}
         | {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": VOCABULARY, "final_logit_softcapping": 2.0},
     ),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        {"layer_types": ["sliding_attention", "full_attention"], "head_dim": 16, "global_head_dim": 32}
+        | {"sliding_window": 12, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
+    ),
     # Without a family's file: the first two take the general fast path.
     "gpt2": ("gpt2", {"n_positions": 1024, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}),
     "starcoder2": ("starcoder2", {"hidden_act": "gelu"}),

@@ -101,6 +101,27 @@ def quantized_elsewhere(source, folder, method):
     return with_config(folder, quantization_config={"quant_method": method} | settings)
 
 
+def with_experts_in_mxfp4(source, folder):
+    """As gpt-oss is published. `source` gets the weights that this stands for."""
+    import mlx.core as mx
+
+    weights, stored = load_file(source / "model.safetensors"), {}
+    for name, stack in weights.items():
+        if name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            codes, scales = mx.quantize(mx.array(stack.swapaxes(1, 2)), mode="mxfp4")
+            stored[f"{name}_blocks"] = np.array(codes.view(mx.uint8)).reshape(*scales.shape, 16)
+            stored[f"{name}_scales"] = np.array(scales)
+            rounded = mx.dequantize(codes, scales, mode="mxfp4").astype(mx.float32)
+            weights[name] = np.ascontiguousarray(np.array(rounded).swapaxes(1, 2))
+        else:
+            stored[name] = stack
+    save_file(weights, source / "model.safetensors", {"format": "pt"})
+    shutil.copytree(source, folder)
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
+    return with_config(folder, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": kept})
+
+
 def with_config(folder, **changes):
     file = folder / "config.json"
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))

@@ -9,15 +9,24 @@ from safetensors.numpy import load_file
 
 import workbench
 from tests.engines.reference import assert_matches_library, trained_engine
-from tests.families.layouts import as_mlx_community, as_published, quantized_elsewhere, with_config, with_stale_index
+from tests.families.layouts import (
+    as_mlx_community,
+    as_published,
+    quantized_elsewhere,
+    with_config,
+    with_experts_in_mxfp4,
+    with_stale_index,
+)
+from tests.families.test_sweep import make_tiny
 from tests.taught import exchange, write_rows
-from tests.tiny import make_model
+from tests.tiny import make_model, make_tokenizer
 from workbench.config.engine import EngineConfig
 from workbench.engines import check, load_engine, load_for_inference
 from workbench.errors import InputError
 from workbench.export.record import ExportConfig
 from workbench.export.writing import export
 from workbench.machine import this_machine
+from workbench.models.architecture import Architecture
 
 pytestmark = pytest.mark.skipif(len(this_machine().engines) < 2, reason="compares both engines")
 thorough = pytest.mark.thorough
@@ -27,7 +36,7 @@ def train(model, tmp_path, **settings):
     rows = [exchange(question, "The weather is good.") for question in ("Hello!", "Which city is that?", "What time?")]
     usual = {"steps": 2, "lr": 1e-2, "rank": 4, "batch_size": 3, "val_fraction": 0, "dtype": "float32"}
     run = workbench.train(model=model, data=write_rows(tmp_path / "rows.jsonl", rows), **usual | settings)
-    assert run.config.packing == "tree"
+    assert run.config.packing == settings.get("packing", "tree")
     return run
 
 
@@ -149,6 +158,15 @@ def test_a_checkpoint_that_was_quantized_elsewhere(method, engine, tmp_path):
     assert_exports(run, ["merged"])
 
 
+def test_gpt_oss_with_its_experts_in_mxfp4(engine_name, tmp_path):
+    plain = make_tokenizer(make_tiny("gpt_oss", tmp_path / "plain"))
+    model = with_experts_in_mxfp4(plain, tmp_path / "model")
+    np.testing.assert_allclose(logprobs(model, engine_name), logprobs(plain, engine_name), atol=1e-4)
+    assert Architecture.of(str(model)).layers == Architecture.of(str(plain)).layers
+    run = train(model, tmp_path, engine=engine_name, packing="off")
+    assert export(run, ExportConfig(format="merged")).checks[0].error < 1e-2
+
+
 def test_gptq_with_reordered_inputs_is_refused(tmp_path):
     model = quantized_elsewhere(make_model(tmp_path / "plain", "llama"), tmp_path / "model", "gptq")
     with_config(model, quantization_config=config_of(model)["quantization_config"] | {"desc_act": True})
@@ -170,6 +188,17 @@ def test_gptq_with_reordered_inputs_is_refused(tmp_path):
 def test_variants_of_a_family(engine_name, family, changes, tmp_path):
     model = make_model(tmp_path / "model", family, **changes)
     assert_matches_library(trained_engine(model, engine_name), tmp_path / "adapter")
+
+
+@thorough
+@pytest.mark.parametrize("family", ["granite4", "gemma4", "lfm2", "smollm3", "starcoder2"])
+@pytest.mark.parametrize(
+    "settings",
+    [{"bits": 4, "method": "dora", "pack_tokens": 24}, {"bits": 8, "quantize_embeddings": True}, {"layers": 1}],
+    ids=str,
+)
+def test_methods_on_the_newer_families(engine_name, family_model, family, settings, tmp_path):
+    assert_matches_library(trained_engine(family_model(family), engine_name, **settings), tmp_path)
 
 
 @pytest.mark.parametrize("family", ["granite4", "gemma4", "lfm2", pytest.param("qwen3_5_moe", marks=thorough)])

@@ -102,9 +102,9 @@ def choose_layers(linear_layers: Shapes, config: EngineConfig, family: Family) -
     }
     kinds = {name: name.rpartition(".")[2] for name in indices}
     wanted = {family.target(kind.strip()) for target in config.targets for kind in target.split(",")}
-    for unknown in sorted(wanted - set(kinds.values())):
+    if unknown := wanted - set(kinds.values()):
         known = ", ".join(dict.fromkeys(kinds.values()))
-        raise InputError("--targets", f"{config.model} has no linear layer {unknown!r}", f"Choose from {known}.")
+        raise InputError("--targets", f"{config.model} has no linear layer {min(unknown)!r}", f"Choose from {known}.")
     count = max(indices.values(), default=-1) + 1
     if config.layers and config.layers > count:
         raise InputError("--layers", f"{config.model} has only {count} layers", f"Give {count} or less.")

@@ -15,9 +15,10 @@ from typing import Any
 import numpy as np
 
 from workbench.config.chat import LoadSettings, ReplySettings
+from workbench.config.engine import EngineConfig
 from workbench.data.examples import TokenSequence
 from workbench.data.render import Renderer
-from workbench.engines import load_for_inference
+from workbench.engines import load_for_inference, require_loadable
 from workbench.engines.adapter import is_adapter, read_adapter, read_settings
 from workbench.engines.protocol import OnPrefill, Prefill, Sampling
 from workbench.errors import InputError, OutOfMemory
@@ -74,6 +75,7 @@ class Model:
         self.base_name = base and public_name(base)  # None for a model that was tuned from nothing known
         weights = base if base and is_adapter(Path(source.location)) else source.location
         self.renderer = load_renderer(source, settings)
+        require_loadable(EngineConfig(model=weights, engine=settings.engine))
         model_folder(weights, on_progress=on_progress)
         on_progress(Progress(f"Loading {self.name}"))
         self.engine = load_for_inference(source.location, settings.engine, settings.dtype, settings.base_model or "")

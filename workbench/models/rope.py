@@ -15,12 +15,12 @@ def rope_factor(model_config: dict[str, Any], config: ModelConfig) -> float | No
         if config.rope_factor:
             raise InputError("--rope-factor", "needs a kind of scaling", "Add --rope-scaling yarn, linear or ntk.")
         return None
-    own = context_length(model_config)
-    if not own or not _full_attention_rope(text_config(model_config)).get("rope_theta"):
+    native = context_length(model_config)
+    if not native or not _full_attention_rope(text_config(model_config)).get("rope_theta"):
         raise InputError("--rope-scaling", f"the config of {config.model} names no rotary positions", "Drop it.")
-    factor = config.rope_factor or (config.max_length or own) / own
+    factor = config.rope_factor or (config.max_length or native) / native
     if factor <= 1:
-        fix = f"Give a --max-length above {own} or a --rope-factor, or drop it."
+        fix = f"Give a --max-length above {native} or a --rope-factor, or drop it."
         raise InputError("--rope-scaling", "there is nothing to stretch", fix)
     return factor
 
@@ -32,10 +32,10 @@ def scaled_config(model_config: dict[str, Any], config: ModelConfig) -> dict[str
         return model_config
     scaled = copy.deepcopy(model_config)
     text = text_config(scaled)
-    rope, own = _full_attention_rope(text), context_length(scaled) or 0
+    rope, native = _full_attention_rope(text), context_length(scaled) or 0
     if rope["rope_type"] != "default":
         what = f"{config.model} already scales its positions ({rope['rope_type']})"
-        raise InputError("--rope-scaling", what, f"Drop it, and stay within {own} tokens.")
+        raise InputError("--rope-scaling", what, f"Drop it, and stay within {native} tokens.")
     if config.rope_scaling == "ntk":  # a larger base, which needs no support from whatever loads the model
         size = int(
             family_of(scaled).rotary_size * rope.get("partial_rotary_factor", text.get("partial_rotary_factor", 1))
@@ -44,9 +44,9 @@ def scaled_config(model_config: dict[str, Any], config: ModelConfig) -> dict[str
     else:
         rope |= {"rope_type": config.rope_scaling, "factor": factor}
         if config.rope_scaling == "yarn":
-            rope["original_max_position_embeddings"] = own
+            rope["original_max_position_embeddings"] = native
 
-    text["max_position_embeddings"] = round(own * factor)
+    text["max_position_embeddings"] = round(native * factor)
     if "full_attention" in (text.get("rope_parameters") or {}):
         text["rope_parameters"]["full_attention"] = rope
     else:
@@ -59,7 +59,7 @@ def scaled_config(model_config: dict[str, Any], config: ModelConfig) -> dict[str
 
 
 def long_rope_threshold(model_config: dict[str, Any]) -> int | None:
-    """Phi-3's LongRoPE turns a whole sequence by other angles once it is longer than this."""
+    """Phi-3's LongRoPE rotates a whole sequence by other angles once it is longer than this."""
     text = text_config(model_config)
     rope = _full_attention_rope(text)
     if rope["rope_type"] not in ("longrope", "su"):

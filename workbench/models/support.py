@@ -1,6 +1,8 @@
 """What a model will get here, known before its weights are downloaded: an engine, a speed and some exports."""
 
+import importlib.util
 from dataclasses import dataclass
+from pathlib import Path
 
 from workbench.config.engine import EngineConfig
 from workbench.errors import InputError
@@ -47,6 +49,8 @@ def outlook(config: EngineConfig) -> Outlook:
     require_usable(config.model, architecture, config)
     engine = engine_for(config.model, architecture.family, config.engine)
     obstacles = export_obstacles(architecture, config.method)
+    if engine == "torch" and isinstance(architecture.family, General) and not _mlx_lm_may_know(architecture.family):
+        obstacles["mlx"] = "mlx-lm doesn't know this model"
     exports = tuple(format for format in ("peft", "mlx", "merged", "gguf") if format not in obstacles)
     path = "plain" if config.packing == "off" else architecture.family.path_on(engine)
     to_quantize = config.bits == 4 and engine == "mlx" and not weight_files(model_folder(config.model, weights=False))
@@ -109,17 +113,16 @@ def engine_for(model: str, family: Family, wanted: str) -> str:
 
 def is_for_mlx_only(family: Family) -> bool:
     """Whether MLX has quantized the checkpoint, or arranged it as transformers doesn't."""
+    if "quantization" in family.config or _has_mlx_nesting(family):
+        return True
     split = tuple(f".{part}.weight" for parts in family.mlx_split.values() for part in parts)
-    return (
-        "quantization" in family.config
-        or any(
-            any(word in name for word in (".switch_mlp.", ".switch_glu.", ".embed_q."))
-            or name.endswith(split)
-            or (name.endswith(("conv1d.weight", "conv.weight")) and tensor.shape[-1] == 1 and is_language(name))
-            for name, tensor in family.tensors.items()
-        )
-        or _has_mlx_nesting(family)
-    )
+
+    def is_rearranged(name: str) -> bool:
+        if name.endswith(("conv1d.weight", "conv.weight")):
+            return family.tensors[name].shape[-1] == 1  # transformers has the kernel's axis last
+        return name.endswith(split) or any(word in name for word in (".switch_mlp.", ".switch_glu.", ".embed_q."))
+
+    return any(map(is_rearranged, filter(is_language, family.tensors)))
 
 
 def export_obstacles(architecture: Architecture, method: str) -> dict[str, str]:
@@ -155,6 +158,14 @@ def usual_format(config: EngineConfig) -> str:
         return default_format(Architecture.of(config.model), config.method)
     except InputError:
         return "merged" if config.method == "full" else "peft"
+
+
+def _mlx_lm_may_know(family: Family) -> bool:
+    """Whether it has a module of the model's name, or is not installed. Importing it would load MLX into the page."""
+    found = importlib.util.find_spec("mlx_lm")
+    if not (found and found.origin):
+        return True
+    return (Path(found.origin).parent / "models" / f"{family.config.get('model_type')}.py").is_file()
 
 
 def _has_mlx_nesting(family: Family) -> bool:

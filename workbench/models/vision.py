@@ -71,15 +71,16 @@ class VisionShape:
         )
 
     def parameters(self, parts: tuple[str, ...] = ("projector", "tower")) -> int:
-        embeddings = self.width * (math.prod(self.patch) + self.grid**2) * ("tower" in parts)
+        embeddings = self.width * (math.prod(self.patch) + self.grid**2) if "tower" in parts else 0
         return embeddings + sum(rows * columns for rows, columns in self._linear_shapes(parts))
 
     def trained_parameters(self, config: EngineConfig) -> int:
         parts = _TRAINED[config.vision]
         if config.method == "full":
             return self.parameters(parts)
-        magnitude = config.method == "dora"
-        return sum(config.rank * (rows + columns) + magnitude * rows for rows, columns in self._linear_shapes(parts))
+        shapes = self._linear_shapes(parts)
+        magnitudes = sum(rows for rows, _ in shapes) if config.method == "dora" else 0
+        return magnitudes + sum(config.rank * (rows + columns) for rows, columns in shapes)
 
     def held_bytes(self, config: EngineConfig, memory_limit: int) -> int:
         """The frozen weights, and the cache."""
@@ -96,7 +97,7 @@ class VisionShape:
         if trained:
             numbers = 2 * numbers + patches * self.depth * self.width
         if config.engine == "mlx" and (on_cpu or trained):  # no fused attention
-            numbers += (2 + 2 * trained) * self.heads * largest * (self.grid**2 if self.tiled else largest)
+            numbers += (4 if trained else 2) * self.heads * largest * (self.grid**2 if self.tiled else largest)
         return numbers * size
 
     def _linear_shapes(self, parts: tuple[str, ...]) -> list[tuple[int, int]]:
@@ -104,4 +105,4 @@ class VisionShape:
         projector = [(self.hidden, wide)] if self.tiled else [(wide, wide), (self.hidden, wide)] * len(self.taps)
         attention = [(width, width)] * 4 if self.tiled else [(3 * width, width), (width, width)]
         tower = [*attention, (self.mlp_width, width), (width, self.mlp_width)] * self.depth
-        return projector * ("projector" in parts) + tower * ("tower" in parts)
+        return (projector if "projector" in parts else []) + (tower if "tower" in parts else [])

@@ -45,7 +45,7 @@ def score(
     for row in rows:
         tokens = torch.tensor(row.tokens, dtype=torch.long, device=device)
         targets = torch.tensor(np.flatnonzero(row.trained), device=device)
-        images = {name: one.to(device) for name, one in _image_inputs(folder, row).items()}
+        images = {name: tensor.to(device) for name, tensor in _image_inputs(folder, row).items()}
         logits = model(input_ids=tokens[None], use_cache=False, **images).logits[0, targets - 1].float()
         scores.append(logits.log_softmax(-1).gather(1, tokens[targets, None])[:, 0].cpu().numpy())
     del model
@@ -61,10 +61,12 @@ def _image_inputs(folder: Path, row: TokenSequence) -> dict[str, torch.Tensor]:
     processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
     if not row.images[0].columns:
         tiled = [
-            processor(open_image(one.source), size={"longest_edge": one.side}, return_tensors="pt")
-            for one in row.images
+            processor(open_image(image.source), size={"longest_edge": image.side}, return_tensors="pt")
+            for image in row.images
         ]
-        return {"pixel_values": torch.cat([one["pixel_values"] for one in tiled], dim=1)}
-    opened = [open_image(one.source).resize((one.width, one.height), Image.Resampling.BICUBIC) for one in row.images]
+        return {"pixel_values": torch.cat([inputs["pixel_values"] for inputs in tiled], dim=1)}
+    opened = [
+        open_image(image.source).resize((image.width, image.height), Image.Resampling.BICUBIC) for image in row.images
+    ]
     is_image = torch.tensor(row.identities != row.tokens, dtype=torch.long)
     return {**processor(opened, return_tensors="pt"), "mm_token_type_ids": is_image[None]}

@@ -4,7 +4,7 @@ from workbench.models import text_config
 from workbench.models.families.deepseek_v3 import DeepseekV3
 from workbench.models.families.family import Config, Family
 from workbench.models.families.gemma3 import Gemma3
-from workbench.models.families.gemma4 import Gemma4
+from workbench.models.families.gemma4 import Gemma4, Gemma4Unified
 from workbench.models.families.general import General
 from workbench.models.families.granite import Granite, Granite4
 from workbench.models.families.lfm2 import Lfm2
@@ -24,6 +24,7 @@ FAMILIES: list[type[Family]] = [
     DeepseekV3,
     Gemma3,
     Gemma4,
+    Gemma4Unified,
     Granite,
     Granite4,
     Lfm2,

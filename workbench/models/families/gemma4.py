@@ -115,3 +115,18 @@ class Gemma4(Gemma3):
         if self.values_are_keys(index):
             key_heads = self.number("num_global_key_value_heads") or key_heads
         return key_heads, self.number("global_head_dim")
+
+
+class Gemma4Unified(Gemma4):
+    """Takes images and sound without towers, and has no inputs for each layer."""
+
+    title = "Gemma 4 Unified"
+    model_types = ("gemma4_unified_text",)
+    defaults = Gemma4.defaults | {"hidden_size_per_layer_input": 0, "sliding_window": 1024}
+    text_class = "Gemma4UnifiedForCausalLM"
+
+    def mlx_keys(self) -> Config:
+        return super().mlx_keys() | {"hidden_size_per_layer_input": 0}
+
+    def mlx_overrides(self) -> Config:
+        return {} if self.nested else {"model_type": "gemma4_text"}

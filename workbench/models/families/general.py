@@ -82,6 +82,8 @@ class General(Family):
     def path(self) -> TrainingPath:
         recurrent = any(self.kind(index) in ("linear", "conv") for index in range(self.layer_count))
         unusual = any(self.text.get(key) for key in _NOT_PLAIN_ATTENTION)
+        # LongRoPE chooses its frequencies by the length of what the library is given, which is not a sequence's.
+        unusual = unusual or "long_factor" in self.mlx_rotary_keys().get("rope_scaling", ())
         return "plain" if recurrent or unusual else "general"
 
     def path_on(self, engine: str) -> TrainingPath:
@@ -143,6 +145,8 @@ class General(Family):
 
     @property
     def mlx_layers_name(self) -> str:
+        if self.config.get("model_type") == "gemma3n":
+            return self.layers_name
         return _LAYERS[self.model_type][1] if self.model_type in _LAYERS else super().mlx_layers_name
 
     def mlx_keys(self) -> Config:

@@ -21,7 +21,7 @@ from workbench.models.rope import long_rope_threshold
 
 
 class Rope(nn.Module):
-    """One of mlx-lm's rotations, or with LongRoPE the one that suits the sequence's length."""
+    """One of mlx-lm's rotary modules, or with LongRoPE the one that suits the sequence's length."""
 
     def __init__(self, text: dict[str, Any], size: int, base: float, interleaved: bool) -> None:
         super().__init__()

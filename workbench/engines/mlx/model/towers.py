@@ -95,8 +95,9 @@ class QwenTower(nn.Module):
     def steps(self, image: ImageInput) -> list[tuple[nn.Module, Step]]:
         quarter = self._shape.width // self._shape.heads // 4
         angles = self._places(image).T[..., None] * 1e4 ** (-np.arange(quarter) / quarter)
-        turns = [mx.array(turn(angles).reshape(len(angles), 1, -1).astype(np.float32)) for turn in (np.cos, np.sin)]
-        return [(block, functools.partial(self._step, block, *turns)) for block in self.visual.blocks]
+        angles = angles.reshape(len(angles), 1, -1)  # (patches, 1, head size / 2)
+        cos, sin = mx.array(np.cos(angles).astype(np.float32)), mx.array(np.sin(angles).astype(np.float32))
+        return [(block, functools.partial(self._step, block, cos, sin)) for block in self.visual.blocks]
 
     def states(self, tapped: Sequence[mx.array]) -> mx.array:
         return mx.concatenate(list(tapped)).reshape(len(tapped), -1, self._shape.width * self._shape.merge**2)
@@ -115,13 +116,13 @@ class QwenTower(nn.Module):
         return places.reshape(2, -1, merge, image.columns, merge).swapaxes(2, 3).reshape(2, -1)
 
     def _step(self, block: nn.Module, cos: mx.array, sin: mx.array, x: mx.array) -> mx.array:
-        def turned(heads: mx.array) -> mx.array:
+        def rotated(heads: mx.array) -> mx.array:
             first, second = mx.split(heads, 2, axis=-1)
             return mx.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1).astype(x.dtype)
 
         joined = mx.unflatten(block.attn.qkv(block.norm1(x)), -1, (3 * self._shape.heads, -1))
         queries, keys, values = mx.split(joined, 3, axis=2)
-        x = x + block.attn.proj(_attend(turned(queries), turned(keys), values))
+        x = x + block.attn.proj(_attend(rotated(queries), rotated(keys), values))
         return x + block.mlp.linear_fc2(self._activation(block.mlp.linear_fc1(block.norm2(x))))
 
 

@@ -113,7 +113,7 @@ def _bits_of_experts(config: EngineConfig, architecture: Architecture) -> int | 
     return config.bits
 
 
-def linear_layers(model: nn.Module, sees: bool) -> dict[str, nn.Module]:
+def linear_layers(model: nn.Module, has_tower: bool) -> dict[str, nn.Module]:
     """Those inside the language model's layers, and the tower's and projector's, in their order."""
     inside = set(model.get_decoder().modules())
     inside -= {layer for module in inside if isinstance(module, QuantizedExperts) for layer in module.modules()}
@@ -121,7 +121,7 @@ def linear_layers(model: nn.Module, sees: bool) -> dict[str, nn.Module]:
         name: module
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D | QuantizedLinear)
-        and ((module in inside and layer_index(name) is not None) or (sees and part_of(name) != "language"))
+        and ((module in inside and layer_index(name) is not None) or (has_tower and part_of(name) != "language"))
     }
 
 
@@ -140,7 +140,7 @@ def matrix_shape(layer: nn.Module) -> tuple[int, int]:
 def save_model(model: nn.Module, masters: dict[str, torch.Tensor], described: dict[str, Any], folder: Path) -> None:
     stored = [config.get(key) for config in (described, text_config(described)) for key in ("dtype", "torch_dtype")]
     dtype = next(filter(None, stored), "float32")
-    state, weights = model.state_dict(), {name: one.data for name, one in model.named_parameters()} | masters
+    state, weights = model.state_dict(), {name: weight.data for name, weight in model.named_parameters()} | masters
     for name in dict(model.named_parameters(remove_duplicate=False)).keys() - weights.keys():
         del state[name]  # tied to another
     state |= {name: weight.to("cpu", getattr(torch, dtype), copy=True) for name, weight in weights.items()}
