@@ -20,6 +20,7 @@ from workbench.config.source import SourceConfig
 from workbench.evaluation import stored
 from workbench.export.record import PRECISIONS, Export, ExportConfig, exports_folder
 from workbench.models.support import usual_format
+from workbench.runs.store.folder import Run
 from workbench.storage import PARTIAL
 from workbench.subprocesses import SubprocessStopped
 
@@ -81,9 +82,9 @@ class Source:
             data = self._page.config(DataConfig, values | {"data": shown[self._data]})
             return Choice(shown[self._data], data, call("workbench.export.hub.publishing:data_version", data))
         run = self._page.find_run(shown[self._run])
-        version = run.status().updated, stored.stored(run)[:1]  # the card quotes the newest evaluation
+        config = self._page.config(ExportConfig, self._exporting.read_from(shown))
         out = self._page.access.destination((shown[self._out] or "").strip())
-        return Choice(str(run.path), ExportConfig(**self._exporting.read_from(shown)), version, out)
+        return Choice(str(run.path), config, _version(run), out)
 
     def _usual_format(self, name: str | None) -> str:
         return usual_format(self._page.find_run(name).config) if name else "peft"
@@ -104,6 +105,18 @@ def write(call: Call, choice: Choice) -> tuple[Path, str]:
             return call("workbench.export.hub.publishing:write_data", choice.config), ""
         export = call("workbench.export.writing:export_in_turn", choice.subject, choice.config, choice.out or None)
     return export.folder, _checks(export)
+
+
+def run_has_changed(choice: Choice) -> bool:
+    """Whether the chosen run has been trained further, evaluated or deleted since."""
+    if isinstance(choice.config, DataConfig):
+        return False
+    folder = Path(choice.subject)
+    return not folder.is_dir() or _version(Run(folder)) != choice.version
+
+
+def _version(run: Run) -> object:
+    return run.status().updated, stored.stored(run)[:1]  # the card quotes the newest evaluation
 
 
 def _show_kind(kind: str) -> tuple[gr.Column, gr.Column, gr.Button]:

@@ -90,6 +90,7 @@ class _Publish:
         self.on(self.download, functools.partial(self.with_export, self.pack), [*inputs, self.download_folder])
         self.on(self.push, self.publish, [*inputs, self.token, self.owner, self.name, *self.hub.widgets])
         self.source.wire()
+        self.page.on_open(self.opened, [self.staged], [*self.exported.outputs, *self.job.result.outputs])
         self.download_address.change(None, self.download_address, js=_DOWNLOAD)
         self.new_card.click(self.use_new_card, self.staged, [self.card, self.card_note, self.new_card], **QUIET)
         gr.on([self.find_owners.click, self.token.submit], handler(self.list_owners), self.token, self.owner, **QUIET)
@@ -101,6 +102,11 @@ class _Publish:
         outputs = [self.staged, self.files, self.report, self.card, self.card_note, self.new_card]
         outputs += [self.download_folder, self.download_address, *self.exported.outputs]
         self.job.on(button.click, by_widget, inputs, outputs)
+
+    def opened(self, staged: _Staged | None) -> Any:
+        if staged and source.run_has_changed(staged.choice):
+            return self.exported.withdraw() | self.job.result.withdraw()
+        return gr.skip()
 
     def list_owners(self, token: str) -> gr.Dropdown:
         names = owners(self.page.access.hub_token(token))

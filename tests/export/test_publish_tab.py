@@ -6,7 +6,7 @@ from playwright.sync_api import expect
 from tests.browser import button, choose, open_tab
 from tests.hub import TOKEN, Repo
 from tests.page.audit import audit
-from workbench.runs.store.folder import runs_folder
+from workbench.runs.store.folder import Run, runs_folder
 
 
 def test_export_edit_and_push(trained, hub, open_app, workbench_home, monkeypatch):
@@ -48,6 +48,10 @@ def test_export_edit_and_push(trained, hub, open_app, workbench_home, monkeypatc
     assert card.input_value().endswith("My own words.")
     button(page, "Use the new card instead").click()
     expect(card).to_have_value(re.compile("mlx_lm"))
+    open_tab(page, "Evaluate")
+    Run.find("first").update_status(message="Trained further.")
+    open_tab(page, "Publish")
+    expect(page.locator("#publish-report")).to_be_hidden()
 
     page.get_by_label("A dataset").check()
     choose(page, "Dataset", "pirate-chat")

@@ -72,6 +72,7 @@ def test_no_tab_opens_a_path(shared, client, owners):
         answer("Evaluate", "Evaluate", {"Run": run, "Held-out data": file}),
         answer("Evaluate", "Evaluate", {"Run": run, "Against": folder}),
         answer("Publish", "Export and verify", {"Run": run, "Folder": f"{folder}/out"}),
+        answer("Publish", "Export and verify", {"Run": run, "Base model": folder}),
         answer("Publish", "Export and verify", {"What to publish": "A dataset", "Dataset": file}),
         answer("Runs", "Clone", {"Chosen runs": [folder]}),
     ]
