@@ -11,13 +11,6 @@ from tests.tiny import make_model
 from workbench.data.examples import Example, TokenSequence
 from workbench.data.packing import make_pack
 from workbench.data.pieces import Tree, make_piece, visits
-from workbench.engines.memory import DEPTH_FIRST_ENGINES
-from workbench.machine import this_machine
-
-
-@pytest.fixture(params=[name for name in this_machine().engines if name in DEPTH_FIRST_ENGINES])
-def engine_name(request):
-    return request.param
 
 
 def comb(turns=6, turn=17, reply=5):

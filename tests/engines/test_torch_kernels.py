@@ -21,6 +21,7 @@ from tests.engines.test_depth_first import comb
 from tests.tiny import make_model
 from workbench.data.examples import Example, TokenSequence
 from workbench.data.packing import make_pack
+from workbench.engines import planning
 from workbench.engines.memory import Plan
 from workbench.engines.torch import compat
 from workbench.engines.torch.fast import attention, cuda_attention, graphs, kernels, offload, tiled_attention
@@ -213,7 +214,7 @@ def test_offloading_changes_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(Plan, "room", 0)
     monkeypatch.setattr(offload, "_SLAB", 2**14)
     engine = trained_engine(model, "torch", chunk_size=16384, **settings)
-    monkeypatch.setattr("workbench.engines.memory.DEPTH_FIRST_ENGINES", ())
+    monkeypatch.setattr(planning, "_PIECE_SIZES", [])
     assert set(engine.plan.recomputed(1000)) == {"offload"} and engine.plan.offloads_embedding
     assert_same(engine_pass(engine, sample_examples(scale=20)), expected, 0.02)
 

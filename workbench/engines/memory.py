@@ -17,7 +17,6 @@ from workbench.models.architecture import Architecture, LayerShape
 # What a layer computes again in the backward pass (gradient checkpointing). "offload" is "all", with the layer's input
 # waiting in main memory.
 Recomputed = Literal["none", "attention", "mlp", "all", "offload"]
-DEPTH_FIRST_ENGINES: tuple[str, ...] = ("torch", "mlx")
 LEAST_CHUNK = 256
 MOST_ANCESTORS_AT_ONCE = 8192  # in one call of an attention kernel on PyTorch
 _PLANNED_SHARE = 0.95  # of the limit, since the estimate may be a little low
@@ -76,11 +75,6 @@ class Plan:
     def plain(self) -> bool:
         """Whether each sequence goes through the library's own forward pass."""
         return self.config.packing == "off" or not self.architecture.has_fast_path
-
-    @property
-    def depth_first(self) -> bool:
-        """Whether a pack may be larger than a pass."""
-        return not self.plain and self.config.engine in DEPTH_FIRST_ENGINES
 
     @property
     def enough_tokens(self) -> int:
@@ -167,7 +161,7 @@ class Plan:
             block, loss = min(size, self.block_size), min(size // 4, self.loss_chunk)
             smaller = dataclasses.replace(self, chunk_size=size, block_size=block, loss_chunk=loss)
             return smaller, f"chunks of {size} tokens"
-        if self.depth_first and self.pack_tokens > LEAST_CHUNK:
+        if not self.plain and self.pack_tokens > LEAST_CHUNK:
             tokens = max(LEAST_CHUNK, self.pack_tokens // 4)
             return dataclasses.replace(self, pack_tokens=tokens), f"passes of at most {tokens} tokens"
         return None

@@ -54,7 +54,7 @@ def choose_route(plan: Plan, tree: Tree, weighed: Pack | None = None) -> Route:
 
     `weighed` is the pack, if its weights depend on its log-probabilities: parting an example then costs one more pass.
     """
-    if not plan.depth_first:
+    if plan.plain:
         return _route(plan, tree, tree.size)
     most, enough = min(plan.pack_tokens, tree.size), plan.enough_tokens
     routes, costs = [], {}
@@ -96,7 +96,7 @@ def plan_packs(plan: Plan, examples: Sequence[Example], whole: bool) -> list[Pac
     the inputs fit, the examples go into several packs, and each computes the prefix again.
     """
     share = plan.config.packing == "tree"
-    if plan.config.packing == "off" or not plan.depth_first:
+    if plan.plain:
         return make_packs(examples, plan.pack_tokens, share, whole)
     if not examples:
         return []
@@ -121,22 +121,14 @@ def make_plan(
         if chunk == LEAST_CHUNK or _has_room_for_chunks(plan, chunk):
             break
         chunk //= 2
-    if config.pack_tokens:
-        return plan
-    if plan.depth_first:
-        return dataclasses.replace(plan, pack_tokens=max(plan.enough_tokens, 2 * longest))
-    # A prefix is computed again in every pack, so a few sequences in one pack are worth some recomputation.
-    worth_sharing = 4 * longest if config.packing == "tree" else longest
-    fastest = dataclasses.replace(plan, recompute="none" if config.recompute == "auto" else config.recompute)
-    most = max(_most_tokens(fastest, longest, plan.enough_tokens), _most_tokens(plan, longest, worth_sharing))
-    return dataclasses.replace(plan, pack_tokens=most)
+    return dataclasses.replace(plan, pack_tokens=config.pack_tokens or max(plan.enough_tokens, 2 * longest))
 
 
 def _has_room_for_chunks(plan: Plan, chunk: int) -> bool:
     """Beside the longest sequence as a whole or, once the chunks are of a moderate size, in pieces of at least one."""
     if plan.least_peak(max(plan.longest, chunk)) <= plan.room:
         return True
-    if not plan.depth_first or chunk > 2048:
+    if plan.plain or chunk > 2048:
         return False
     route = choose_route(plan, _forest([plan.longest]))
     return route.fits and route.largest >= chunk
@@ -169,12 +161,11 @@ def estimate(config: EngineConfig, longest: int, step_tokens: int | None = None,
     if architecture.family.path_on(engine) == "plain":
         config = config.replace(packing="off")
     plan = make_plan(config, architecture, longest, reserved=reserved)
-    tokens = max(longest, min(plan.pack_tokens, step_tokens or plan.pack_tokens))
-    if plan.depth_first:
-        count, rest = divmod(tokens, longest)
-        peak = choose_route(plan, _forest([longest] * count + ([rest] if rest else []))).peak
+    if plan.plain:
+        peak = plan.peak(longest)
     else:
-        peak = plan.peak(longest if plan.plain else tokens)
+        count, rest = divmod(max(longest, min(plan.pack_tokens, step_tokens or plan.pack_tokens)), longest)
+        peak = choose_route(plan, _forest([longest] * count + ([rest] if rest else []))).peak
     return Estimate(peak, plan.limit, plan.trainable_parameters, plan)
 
 

@@ -79,7 +79,7 @@ class Trainer:
             model_folder(workload.second_model.model, True, on_progress)
             reserved = frozen_bytes(workload.second_model, longest)
         on_progress(Progress("Loading the model"))
-        engine = load_engine(config, longest=longest, reserved=reserved)
+        engine = load_engine(config, longest=longest, reserved=reserved, on_progress=on_progress)
         return cls(config, engine, data.train, data.validation, data, objective)
 
     def fit(self, callbacks: Sequence[Callback] = ()) -> None:
