@@ -15,7 +15,7 @@ def entries(model: str, batch_size: int, new_tokens: int, dtype: str) -> list[En
     tuned = {"dtype": dtype, "gradient_checkpointing": False, "cudnn_attention": False}
     return [
         Entry(grpo, "ours_agents", {}),
-        Entry(grpo, "trl_agents", tuned | {"micro_batch": 8}),
+        Entry(grpo, "trl_agents", tuned | {"micro_batch": 8, "pad_to_multiple_of": None}),
         Entry(kto, "ours_agents", {}),
         Entry(kto, "trl_agents", tuned),
         Entry(grpo, "ours_agents", {"pack_tokens": 4096}),

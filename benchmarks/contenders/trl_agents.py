@@ -55,7 +55,8 @@ def _grpo(case: Case, model: Any, config: Any, examples: list[Example], clock: C
 
         def _generate_and_score_completions(self, inputs: Any) -> Any:
             rollouts = super()._generate_and_score_completions(inputs)
-            if not (rollouts["tool_mask"].sum(1) == TURNS * case.new_tokens).all():
+            sampled = rollouts["tool_mask"] * rollouts["completion_mask"]  # the first marks padding too
+            if not (sampled.sum(1) == TURNS * case.new_tokens).all():
                 raise RuntimeError("the rollouts were not those that we make")
             if peer.DEVICE == "cuda":  # no setting of the backward pass can bring its peak below this
                 clock.notes.setdefault("peak_after_sampling", torch.cuda.max_memory_allocated())
