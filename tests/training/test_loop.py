@@ -35,7 +35,24 @@ def test_a_step_is_a_mean_over_its_tokens_however_it_is_cut(config, engine_name)
         computed.append(metrics["computed_tokens"])
     tokens = sum(example.tokens for example in examples)
     assert metrics["tokens"] == tokens
-    assert tokens - 6 - 5 * 30 == computed[0] < computed[1] < computed[2] == tokens - 6
+    assert tokens - 6 - 5 * 30 == computed[0] == computed[1] < computed[2] == tokens - 6
+
+
+@pytest.mark.parametrize("pack_tokens", [16, 110], ids=["pairs are parted", "pairs stay whole"])
+def test_preferences_and_their_validation_in_pieces(config, engine_name, pack_tokens):
+    pairs = random_examples(4, sequences=2)
+
+    def second_step(**changes):
+        changed = config.replace(engine=engine_name, objective="dpo", lr=1e-3, **changes)
+        trainer = Trainer(changed, load_engine(changed), pairs, validation=pairs)
+        trainer.train_step(pairs)  # so that the model differs from its reference
+        gradients, metrics = gradients_of_step(trainer, lambda: trainer.train_step(pairs))
+        metrics |= trainer.validate()
+        return gradients, [metrics[name] for name in ("loss", "margin", "val_loss", "computed_tokens")]
+
+    (gradients, metrics), (wanted, expected) = second_step(pack_tokens=pack_tokens), second_step()
+    assert metrics == pytest.approx(expected, rel=1e-3)
+    assert relative_error(gradients, wanted) < 1e-3
 
 
 def test_a_last_short_step_counts_and_untrained_examples_do_no_harm(config):
