@@ -161,3 +161,19 @@ def test_a_low_estimate_is_caught_although_metal_raises_nothing(gpu, fused_model
         assert (bounded["loss"], bounded["grad_norm"]) == pytest.approx(
             (unbounded["loss"], unbounded["grad_norm"]), 1e-4
         )
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("smollm3", {}),
+        ("gemma4", {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3}),
+        ("lfm2", {}),
+        ("gpt2", {}),
+    ],
+    ids=["smollm3", "gemma4", "lfm2", "general"],
+)
+def test_layers_share_a_trace_only_if_they_compute_alike(gpu, family, changes, tmp_path):
+    """SmolLM3's layers without rotary positions have the others' weights, and Gemma 4's read different inputs."""
+    engine = trained_engine(make_model(tmp_path / "model", family, **changes), "mlx", pack_tokens=24)
+    assert_matches_library(engine, tmp_path / "adapter")

@@ -54,6 +54,7 @@ def assert_close(result, error=0.02):
         ("llama", {"template": None}),
         ("qwen2", {"method": "dora"}),
         ("qwen3", {"template": "qwen3"}),
+        ("granite4", {}),
         ("qwen2", {"engine": "torch", "bits": 4}),
         *[("qwen2", {"rope_scaling": kind, "rope_factor": 4}) for kind in ("yarn", "linear", "ntk")],
     ],

@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
@@ -177,3 +178,19 @@ def test_the_live_view_keeps_its_zoom_and_its_place_in_the_log(open_app):
 
     expect(state).to_contain_text("killed")
     expect(button(page, "Resume")).to_be_visible()
+
+
+def test_the_form_says_which_speed_and_exports_a_model_will_get(open_app, large_model, tmp_path):
+    page = open_app("Train")
+    verdict, file = page.locator("#verdict"), Path(large_model, "config.json")
+    expect(verdict).to_contain_text("on the tuned fast path")
+    expect(verdict).to_contain_text("peft, mlx, merged, gguf")
+    for name, changes, words in (
+        ("mamba", {"model_type": "mamba", "state_size": 16}, "one example at a time"),
+        ("bert", {"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "is not a causal language model"),
+    ):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "config.json").write_text(json.dumps(json.loads(file.read_text()) | changes))
+        type_into(page, "Model", tmp_path / name)
+        expect(verdict).to_contain_text(words)
+    expect(button(page, "Start training")).to_be_disabled()

@@ -20,6 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from workbench.models.support import outlook
     from workbench.runs.create import new_run, settings_in
     from workbench.runs.preflight.dry_run import dry_run
     from workbench.runs.train import train_run
@@ -28,7 +29,9 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.dry_run:
         with ProgressBar() as on_progress, printing_aside():
             measured = dry_run(config, on_progress)
-        print(json.dumps(measured.to_dict()) if arguments.json else measured)
+        found = outlook(config)
+        model = {"path": found.path, "exports": found.exports}
+        print(json.dumps(measured.to_dict() | model) if arguments.json else f"{measured}\n{found}")
         return 0 if measured.fits else 1
     with new_run(config, arguments.out) as created:
         with printing_aside():

@@ -42,6 +42,9 @@ class Outlook:
     def speed(self) -> str:
         return _SPEEDS[self.path]
 
+    def __str__(self) -> str:
+        return f"{self.speed} It exports as {', '.join(self.exports)}."
+
 
 def outlook(config: EngineConfig) -> Outlook:
     """Raises `InputError` for a model that can't be trained with these settings."""
