@@ -25,6 +25,7 @@ from workbench.models import model_folder
 
 Text = Callable[[int], str]
 BASELINE_BYTES = 10_000_000
+WINDOW_LIMITS = (8192, 1024, 512)
 
 
 def main() -> None:
@@ -109,16 +110,18 @@ def baseline_seconds(file: Path, model: str) -> float:
 
 
 def time_logs(config: DataConfig, turns: int, text: Text) -> dict[str, Any]:
-    """A log, and one ten times as long, cut into windows of 8192 tokens."""
-    row_tokenizer = RowTokenizer(load_renderer(config), config, "supervised", 8192)
-    seconds = []
-    for length in (20, turns, 10 * turns):  # the first only warms up
-        row = Row({"messages": agent_log(length, text)}, "log")
-        start = time.process_time()
-        row_tokenizer.tokenize([row])
-        seconds.append(round(time.process_time() - start, 2))
+    """A log, and one ten times as long, cut into windows under each of `WINDOW_LIMITS`."""
+    logs = [Row({"messages": agent_log(length, text)}, "log") for length in (20, turns, 10 * turns)]
+    seconds: dict[int, list[float]] = {}
+    for limit in WINDOW_LIMITS:
+        row_tokenizer, times = RowTokenizer(load_renderer(config), config, "supervised", limit), []
+        for row in logs:
+            start = time.process_time()
+            row_tokenizer.tokenize([row])
+            times.append(round(time.process_time() - start, 2))
+        seconds[limit] = times[1:]  # the first log only warms up
     name = Path(config.chat_template).name if config.chat_template else "the model's"
-    return {"template": name, "turns": [turns, 10 * turns], "cpu_seconds": seconds[1:]}
+    return {"template": name, "turns": [turns, 10 * turns], "cpu_seconds_by_limit": seconds}
 
 
 def agent_log(turns: int, text: Text) -> list[dict[str, Any]]:

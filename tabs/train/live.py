@@ -11,7 +11,7 @@ from tabs.components.results import Result
 from tabs.runs.widgets import Sent
 from workbench.errors import InputError
 from workbench.runs import queue
-from workbench.runs.extend import extend
+from workbench.runs.create import extend
 from workbench.runs.store.folder import Run
 
 _EMPTY = views.empty(

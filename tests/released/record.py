@@ -145,8 +145,8 @@ def parameters(function):
     """Each as it is written in a signature, without its type or default."""
     signature = inspect.signature(function)
     bare = [
-        one.replace(annotation=one.empty, default=one.empty if one.default is one.empty else 0)
-        for one in signature.parameters.values()
+        item.replace(annotation=item.empty, default=item.empty if item.default is item.empty else 0)
+        for item in signature.parameters.values()
     ]
     return str(inspect.Signature(bare)).replace("=0", "=")[1:-1]
 
@@ -154,7 +154,7 @@ def parameters(function):
 def members(thing, names):
     """A method's parameters, or None for any other attribute."""
     found = {name: getattr(thing, name) for name in sorted(names) if not name.startswith("_")}
-    return {name: parameters(one) if inspect.ismethod(one) else None for name, one in found.items()}
+    return {name: parameters(item) if inspect.ismethod(item) else None for name, item in found.items()}
 
 
 def flags(parser, words=()):
@@ -198,7 +198,9 @@ def names(root):
             name: None if name in ("Failure", "Objective", "TrainConfig") else parameters(getattr(workbench, name))
             for name in workbench.__all__
         },
-        "attributes": {name: members(one, engine if name == "Engine" else dir(one)) for name, one in objects.items()},
+        "attributes": {
+            name: members(item, engine if name == "Engine" else dir(item)) for name, item in objects.items()
+        },
         "settings": {
             name: {field.name: field.default for group in listed for field in describe(group).values()}
             for name, listed in groups.items()

@@ -181,6 +181,15 @@ def test_the_cache_serves_a_later_run_until_something_changes(model, tmp_path, m
     assert len(prepare(config).cache.rows) == 21
 
 
+def test_a_look_at_a_relative_path_prepares_the_cache_of_its_run(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "rows").mkdir()
+    (tmp_path / "rows/train.jsonl").write_text('{"question": "Why?", "answer": "Because."}\n')
+    for source in ("rows/train.jsonl", "./rows/"):
+        looked_at = prepare(DataConfig(model=model, data=source)).cache.folder
+        assert prepare(TrainConfig(model=model, data=source).with_absolute_paths()).cache.folder == looked_at
+
+
 def test_old_caches_make_room_while_a_run_that_uses_one_goes_on(prepared, monkeypatch):
     monkeypatch.setattr(cache, "MOST_BYTES", 1)
     old, new = prepared(questions(2)), prepared(questions(3))

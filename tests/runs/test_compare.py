@@ -20,10 +20,14 @@ def test_a_comparison_of_engines_and_bits_is_reported_and_pushed(config, hub, tm
     assert list(cells) == [f"{engine}{bits}" for engine in engines for bits in ("", "-4bit")]
     assert len(forked_queue) == len(cells)
     assert report["same_steps"] and len({cell["steps_digest"] for cell in cells.values()}) == 1
-    assert [(one["cell"], one["against"]) for one in report["quantization"]] == [(f"{e}-4bit", e) for e in engines]
-    assert all(abs(one["val_loss"]) > 1e-4 for one in report["quantization"])
-    assert [(one["cell"], one["against"]) for one in report["framework"]] == [(e, engines[0]) for e in engines[1:]]
-    assert all(abs(one["val_loss"]) < 1e-3 for one in report["framework"])
+    assert [(entry["cell"], entry["against"]) for entry in report["quantization"]] == [
+        (f"{e}-4bit", e) for e in engines
+    ]
+    assert all(abs(entry["val_loss"]) > 1e-4 for entry in report["quantization"])
+    assert [(entry["cell"], entry["against"]) for entry in report["framework"]] == [
+        (e, engines[0]) for e in engines[1:]
+    ]
+    assert all(abs(entry["val_loss"]) < 1e-3 for entry in report["framework"])
 
     comparison = Comparison.find("both")
     timed = comparison.runs()[0].metrics()[2:]
@@ -33,8 +37,8 @@ def test_a_comparison_of_engines_and_bits_is_reported_and_pushed(config, hub, tm
     assert "## Cost of quantization" in (comparison.path / "report.md").read_text()
 
     repo = hub.repos["ada/both"]
-    own = ("config.json", "metrics.jsonl", "train.log", "adapter/adapter_model.safetensors")
-    assert {"README.md", "report.json", "charts.png", *(f"{c}/{name}" for c in cells for name in own)} <= set(
+    of_cell = ("config.json", "metrics.jsonl", "train.log", "adapter/adapter_model.safetensors")
+    assert {"README.md", "report.json", "charts.png", *(f"{c}/{name}" for c in cells for name in of_cell)} <= set(
         repo.files
     )
     assert repo.private and not any(str(tmp_path.parent).encode() in content for content in repo.files.values())

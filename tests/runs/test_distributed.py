@@ -26,7 +26,7 @@ def workers_of(watcher):
 
 
 def are_gone(workers):
-    return all(not one.is_running() or one.status() == psutil.STATUS_ZOMBIE for one in workers.values())
+    return all(not process.is_running() or process.status() == psutil.STATUS_ZOMBIE for process in workers.values())
 
 
 def test_two_workers_give_one_workers_curve_though_one_of_them_dies(config, engine_name, tmp_path):

@@ -25,7 +25,13 @@ from workbench.runs.execution.in_process import train_in_process
 from workbench.runs.store.folder import Run
 from workbench.storage import PARTIAL
 
-KILLS = 50 if THOROUGH else 6
+KILLS = {"sft": 50, "dpo": 15, "grpo": 15} if THOROUGH else {"sft": 6, "dpo": 3, "grpo": 3}
+OBJECTIVES = {
+    "sft": {"dropout": 0.1},
+    "dpo": {"objective": "dpo", "data": "short-answers", "val_examples": 2},
+    "grpo": {"objective": "grpo", "reward": "length:20", "max_new_tokens": 4, "generations": 3, "updates": 2}
+    | {"beta": 0.05, "val_examples": 1},
+}
 
 
 def unbroken(config):
@@ -33,10 +39,12 @@ def unbroken(config):
     return run
 
 
-def test_kills_at_random_moments(config, engine_name):
-    config = config.replace(engine=engine_name, steps=10**6, batch_size=1, dropout=0.1, eval_every=10, save_every=1)
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_kills_at_random_moments(config, engine_name, objective):
+    config = config.replace(engine=engine_name, steps=10**6, batch_size=1, eval_every=10, save_every=1)
+    config, kills = config.replace(**OBJECTIVES[objective]), KILLS[objective]
     config = config.replace(schedule="constant", warmup_steps=2, lr=1e-3)  # so that its length can be chosen later
-    run, moments, killed, mid_save = Run.create(config), random.Random(0), 0, 0
+    run, moments, mid_save = Run.create(config), random.Random(0), 0
 
     def is_saving():
         return any(run.checkpoint_folder.glob(f"{PARTIAL}*"))
@@ -51,7 +59,7 @@ def test_kills_at_random_moments(config, engine_name):
             frozen.resume()
             wait_until(is_saving)
 
-    for kind in itertools.islice(itertools.cycle(["step", "save", "start", "step", "save"]), KILLS):
+    for kind in itertools.islice(itertools.cycle(["step", "save", "start", "step", "save"]), kills):
         before = run.status().updated
         saved = run.checkpoints()[-1].step if run.checkpoints() else 0
         process = start_command("resume", run.path)
@@ -65,12 +73,14 @@ def test_kills_at_random_moments(config, engine_name):
             freeze_while_saving(process)
         process.kill()
         process.join()
-        killed, mid_save = killed + (process.exitcode == -signal.SIGKILL), mid_save + is_saving()
+        assert process.exitcode == -signal.SIGKILL
+        if is_saving():
+            mid_save += 1
         assert run.status().state in ("new", "killed")
         assert (run.checkpoints()[-1].step if run.checkpoints() else 0) >= saved
         assert all(checkpoint.state() for checkpoint in run.checkpoints())
 
-    assert killed == KILLS and mid_save >= KILLS // 3
+    assert mid_save >= kills // 3
     steps = len(run.metrics()) + 10
     assert main(["resume", run.name, "--steps", str(steps)]) == 0
     assert_same_run(run, unbroken(config.replace(steps=steps)))

@@ -75,7 +75,7 @@ def test_workers_share_grpos_replies(config, tmp_path):
     config = config.replace(generations=2, max_new_tokens=4, batch_size=3, steps=1)
     shared, alone = Run.create(config.replace(workers=2)), train(config)
     assert launch(tmp_path, config.engine, *[["resume", shared.path]] * 2) == [0, 0]
-    assert shared.rollouts() == alone.rollouts() and len({one["reply"] for one in alone.rollouts()}) > 1
+    assert shared.rollouts() == alone.rollouts() and len({rollout["reply"] for rollout in alone.rollouts()}) > 1
 
 
 @pytest.fixture

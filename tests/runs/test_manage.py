@@ -23,7 +23,7 @@ def test_the_list_has_key_metrics_without_reading_metrics(config, monkeypatch, c
     (Run.create(config, name="damaged").path / "status.json").write_text("{")
     monkeypatch.delattr(Journal, "read")
     assert main(["runs", "--json"]) == 0
-    listed = {one["name"]: one for one in json.loads(capsys.readouterr().out)}
+    listed = {entry["name"]: one for entry in json.loads(capsys.readouterr().out)}
     assert listed["damaged"]["state"] == "unreadable"
     good = listed["good"]
     assert (good["state"], good["step"], good["loss"]) == ("finished", 6, last["loss"])
@@ -66,7 +66,7 @@ def test_renaming_keeps_runs_that_start_from_it_and_outside_folders(config, tmp_
 
 @pytest.mark.parametrize("name", ["taken", "../elsewhere", "", "<b>"])
 def test_a_bad_new_name_changes_nothing(config, name):
-    run, _ = (Run.create(config, name=own) for own in ("mine", "taken"))
+    run, _ = (Run.create(config, name=taken) for taken in ("mine", "taken"))
     with pytest.raises(InputError):
         manage.rename(run, name)
     assert names() == {"mine", "taken"}

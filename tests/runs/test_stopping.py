@@ -16,7 +16,8 @@ def test_a_first_download_shows_in_the_status_and_stops(config, hub, empty_hub_c
     hub.add_model("ada/tiny", tiny_model)
     hub.cut("model.safetensors", 300_000, "stall")
     run = queue.submit_new(config.replace(model="ada/tiny", steps=1))
-    wait_until(lambda: (status := run.status()).phase == "download" and hub.sent and 0.3 < (status.fraction or 0) < 1)
+    wait_until(lambda: hub.sent["model.safetensors"])
+    wait_until(lambda: (status := run.status()).phase == "download" and 0.3 < (status.fraction or 0) < 1)
     assert run.status().message.startswith("Downloading ada/tiny (")
     assert main(["stop", run.name]) == 0
     assert run.status().state == "stopped"

@@ -29,7 +29,9 @@ def test_runs_are_compared_resumed_renamed_deleted_and_cloned(config, forked_que
 
     row(page, "done").click()
     expect(page.locator("#runs-settings")).to_contain_text(re.compile(r"rank\s*8\s*4"))
-    charts = [json.loads(one.get_attribute("data-chart")) for one in page.locator("#runs-curves [data-chart]").all()]
+    charts = [
+        json.loads(chart.get_attribute("data-chart")) for chart in page.locator("#runs-curves [data-chart]").all()
+    ]
     assert [chart["title"] for chart in charts] == ["Loss", "Validation loss", "Tokens a second", "Peak memory, GiB"]
     assert [(name, len(points)) for name, points in charts[0]["curves"]] == [("cut-short", 3), ("done", 6)]
 

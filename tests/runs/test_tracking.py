@@ -57,5 +57,5 @@ def test_a_space_is_private_unless_told(config, hub, monkeypatch, capsys, public
     assert main(["runs", "sync", "ada/curves"]) == 2
     train_in_process(Run.create(config))
     assert main(["runs", "sync", "no name"]) == 2 and asked == []
-    assert main(["runs", "sync", "ada/curves", *["--public"] * public]) == 0
+    assert main(["runs", "sync", "ada/curves", *(["--public"] if public else [])]) == 0
     assert asked[0]["private"] is not public and capsys.readouterr().out.endswith("/spaces/ada/curves\n")

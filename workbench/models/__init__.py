@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -119,17 +120,20 @@ def _refuse_detours(model: str, folder: Path) -> None:
     """Ways in which a model's files lead transformers to a pickle or to code, whatever it is told."""
     if (folder / "adapter_model.bin").exists():
         raise InputError(model, "holds a pickled adapter, which is never loaded", "Remove adapter_model.bin.")
-    sections = [read_json_object(folder / "config.json")]
-    for section in sections:
-        sections += [value for value in section.values() if isinstance(value, dict)]
-        for key, value in section.items():
-            if key == "transformers_weights" and value and not str(value).endswith(".safetensors"):
-                what = f"its config names the weights {value}, which may be pickled"
-            elif "_implementation" in key and "/" in str(value):
-                what = f"its config asks for code from the Hub ({value})"
-            else:
-                continue
-            raise InputError(model, what, f"Remove {key} from its config.json, or choose another model.")
+    if detour := next(_detours(read_json_object(folder / "config.json")), None):
+        key, what = detour
+        raise InputError(model, what, f"Remove {key} from its config.json, or choose another model.")
+
+
+def _detours(section: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each such key of a config, at any depth, with what it does."""
+    for key, value in section.items():
+        if key == "transformers_weights" and value and not str(value).endswith(".safetensors"):
+            yield key, f"its config names the weights {value}, which may be pickled"
+        elif "_implementation" in key and "/" in str(value):
+            yield key, f"its config asks for code from the Hub ({value})"
+        elif isinstance(value, dict):
+            yield from _detours(value)
 
 
 def _cached(model: str, weights: bool, revision: str | None = None) -> Path | None:

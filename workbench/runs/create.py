@@ -102,6 +102,18 @@ def changed_for_resume(run: Run, changes: Mapping[str, Any]) -> Iterator[Run]:
             raise
 
 
+def extend(run: Run, more_steps: int) -> None:
+    """Queue the run to go on from its last checkpoint, as `workbench resume RUN --steps N` would."""
+    if more_steps < 1:
+        raise InputError("More steps", f"{more_steps} is too few", "Give 1 or more.")
+    status = run.status()
+    changes: dict[str, Any] = {"steps": status.step + more_steps}
+    if status.step < (status.steps or 0):  # it ran out of patience, which would stop it again at once
+        changes["patience"] = None
+    with changed_for_resume(run, changes):
+        queue.submit(run)
+
+
 def _with_changes(run: Run, changes: Mapping[str, Any]) -> TrainConfig:
     config = run.config.replace(**changes)
     return config.replace(**{name: getattr(config.with_absolute_paths(), name) for name in changes})

@@ -2,8 +2,12 @@
 
 import bisect
 import dataclasses
+import functools
+import itertools
+import json
 import math
 import shutil
+import statistics
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -11,16 +15,24 @@ from pathlib import Path
 from typing import Any
 
 from workbench import units
-from workbench.config.settings import flag
+from workbench.config.settings import describe, flag
+from workbench.config.source import SourceConfig
 from workbench.config.train import TrainConfig
+from workbench.data import sources
+from workbench.data.images.parts import image_parts, messages_of
+from workbench.data.images.processor import Processor
+from workbench.data.rows import Row
+from workbench.data.sources import library
 from workbench.engines.memory import memory_limit
 from workbench.engines.planning import Estimate, estimate, frozen_bytes
 from workbench.errors import InputError
 from workbench.machine import GIB, choose_dtype, choose_engine, this_machine
 from workbench.models import length_limit, model_folder
-from workbench.runs.preflight.lengths import guess_lengths
 from workbench.runs.store.folder import runs_folder
 
+_BYTES_IN_A_TOKEN = 3  # on the low side, to rather guess too many tokens
+_TEMPLATE_TOKENS = 64
+_MOST_ROWS, _MOST_TOKENS, _MOST_IMAGES = 2000, 500_000, 50  # that are read
 _LENGTH_STEP = 128
 # Left to the planner, these change no result.
 _PLANNED: dict[str, Any] = {
@@ -81,7 +93,7 @@ class Advice:
 def advise(config: TrainConfig, longest: int | None = None, step_tokens: int | None = None) -> Advice:
     """Needs no weights. Without the `longest` sequence's tokens, it guesses them from the start of the data."""
     if longest is None:
-        longest, mean = guess_lengths(config, length_limit(config))
+        longest, mean = _guess_lengths(config, length_limit(config))
         step_tokens = longest + round((_sequences_in_a_step(config) - 1) * mean)
     guess = _estimate(config, longest, step_tokens)
     needed, free = _disk(config, runs_folder(), guess.trainable_parameters)
@@ -174,3 +186,37 @@ def _disk(config: TrainConfig, folder: Path, trainable: int) -> tuple[int, int]:
         stored = sum(tensor.bytes for tensor in whole.plan.architecture.family.tensors.values())
         needed += stored or whole.trainable_parameters * (whole.plan.architecture.bits or 16) // 8
     return needed, shutil.disk_usage(existing).free
+
+
+def _guess_lengths(config: TrainConfig, limit: int) -> tuple[int, float]:
+    """The longest and the mean sequence, from each source's first rows and without a tokenizer.
+
+    Where those can't be had at once, every sequence counts as `limit` long.
+    """
+    options = SourceConfig.from_dict({name: getattr(config, name) for name in describe(SourceConfig)})
+    options = options.replace(fetch_images=False)
+    lengths: list[int] = []
+    with suppress(InputError, OSError):  # preparing the data reports what is wrong with it
+        if all(Path(source).expanduser().exists() or library.find(source) for source in config.data):
+            samples = [_first_rows(source, options, sources.fingerprint(source, options)) for source in config.data]
+            reply = config.workload.new_tokens + config.workload.tool_tokens
+            processor = Processor.load(model_folder(config.model, weights=False), config.image_size)
+            image = processor.most_tokens if processor else 0
+            lengths = [min(limit, text + count * image + reply) for sample in samples for text, count in sample]
+    return (max(lengths), statistics.fmean(lengths)) if lengths else (limit, limit)
+
+
+@functools.lru_cache(maxsize=16)
+def _first_rows(source: str, options: SourceConfig, fingerprint: str) -> list[tuple[int, int]]:
+    """For each row, the tokens of its text and the number of its images."""
+    lengths: list[int] = []
+    counts: list[int] = []
+    for row in itertools.islice(sources.read_rows(source, options), _MOST_ROWS):
+        if isinstance(row, Row):
+            size = len(json.dumps(row.content, ensure_ascii=False, default=str).encode(errors="replace"))
+            lengths.append(math.ceil(size / _BYTES_IN_A_TOKEN) + _TEMPLATE_TOKENS)
+            counts.append(len(image_parts(messages_of(row.content))))
+            if len(lengths) == _MOST_ROWS or sum(lengths) > _MOST_TOKENS or sum(counts) > _MOST_IMAGES:
+                lengths, counts = [*lengths, 2 * max(lengths)], [*counts, max(counts)]  # for the rows that weren't read
+                break
+    return list(zip(lengths, counts, strict=True))

@@ -99,10 +99,10 @@ def _cells(base: TrainConfig, grid: Grid) -> list[Cell]:
     cells = []
     for model, length, engine, bits in itertools.product(models, lengths, engines, widths):
         parts = [
-            f"{models.index(model) + 1}-{Path(model).name[:40]}" * (len(models) > 1),
-            str(length) * (len(lengths) > 1),
+            f"{models.index(model) + 1}-{Path(model).name[:40]}" if len(models) > 1 else "",
+            str(length) if len(lengths) > 1 else "",
             engine,
-            f"{bits}bit" * (bits != "none"),
+            f"{bits}bit" if bits != "none" else "",
         ]
         config = base.replace(model=model, max_length=length, engine=engine, bits=None if bits == "none" else bits)
         cells.append(Cell("-".join(filter(None, parts)), config))

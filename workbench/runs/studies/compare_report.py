@@ -85,7 +85,8 @@ class Report:
         tables = [Table("Results", headers, rows)]
         for title, effects in ("Cost of quantization", self.quantization), ("Cost of the framework", self.framework):
             rows = [[e.cell, e.against, f"{e.speed:.2f}×", f"{e.memory:.2f}×", f"{e.val_loss:+.4f}"] for e in effects]
-            tables += [Table(title, ("Cell", "Against", "Speed", "Memory", "Val loss"), rows)] * bool(rows)
+            if rows:
+                tables.append(Table(title, ("Cell", "Against", "Speed", "Memory", "Val loss"), rows))
         return tables
 
     def markdown(self) -> str:
