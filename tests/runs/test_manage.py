@@ -23,7 +23,7 @@ def test_the_list_has_key_metrics_without_reading_metrics(config, monkeypatch, c
     (Run.create(config, name="damaged").path / "status.json").write_text("{")
     monkeypatch.delattr(Journal, "read")
     assert main(["runs", "--json"]) == 0
-    listed = {entry["name"]: one for entry in json.loads(capsys.readouterr().out)}
+    listed = {entry["name"]: entry for entry in json.loads(capsys.readouterr().out)}
     assert listed["damaged"]["state"] == "unreadable"
     good = listed["good"]
     assert (good["state"], good["step"], good["loss"]) == ("finished", 6, last["loss"])
