@@ -68,7 +68,7 @@ def main() -> None:
 
 @contextmanager
 def _app(imports: Path | None = None) -> Iterator[tuple[str, psutil.Process]]:
-    command = [sys.executable, *["-X", "importtime"] * bool(imports), "-m", "workbench", "ui", "--no-browser"]
+    command = [sys.executable, *(["-X", "importtime"] if imports else []), "-m", "workbench", "ui", "--no-browser"]
     with (
         (imports or Path(os.devnull)).open("w") as errors,
         subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True) as process,

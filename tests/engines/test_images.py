@@ -1,4 +1,4 @@
-"""Models that see, against transformers' own: pixels in, its own positions, one sequence at a time."""
+"""Vision-language models, against transformers' own: pixels in, its own positions, one sequence at a time."""
 
 import functools
 import json
@@ -32,7 +32,9 @@ SMALL_PIECES = {"recompute": "all", "block_size": 16, "chunk_size": 24, "loss_ch
 def images(model):
     """The first two differ only in their pixels."""
     processor = Processor.load(model, 32)
-    return [processor.image(image_bytes(*own)) for own in enumerate([(32, 16), (32, 16), (16, 30), (9, 9)])]
+    return [
+        processor.image(image_bytes(seed, size)) for seed, size in enumerate([(32, 16), (32, 16), (16, 30), (9, 9)])
+    ]
 
 
 def sequence(*parts):
@@ -48,16 +50,16 @@ def sequence(*parts):
 
 
 def examples(model):
-    one, other, tall, small = images(model)
+    wide, other, tall, small = images(model)
     system, question = (0, 20), (1, 17)
     every = [
-        sequence(system, one, question, (2, 5)),
-        sequence(system, one, question, (3, 7)),  # shares the image
+        sequence(system, wide, question, (2, 5)),
+        sequence(system, wide, question, (3, 7)),  # shares the image
         sequence(system, other, question, (2, 5)),  # the tokens of the first, but another image
-        sequence(tall, (4, 3), small, one, (5, 6)),
+        sequence(tall, (4, 3), small, wide, (5, 6)),
         sequence(system, question, (6, 4)),
     ]
-    return [Example((own,), row) for row, own in enumerate(every)]
+    return [Example((tokens,), row) for row, tokens in enumerate(every)]
 
 
 @pytest.mark.parametrize("family", SEEING)
@@ -155,17 +157,17 @@ def greedy(model, prompt, count=5):
 @pytest.mark.parametrize("family", SEEING)
 def test_replies_equal_the_librarys_in_a_batch_and_over_turns(engine_name, family_model, family, tmp_path):
     engine = trained_engine(family_model(family), engine_name)
-    model, (one, other, tall, _) = library_model(engine, tmp_path), images(family_model(family))
+    model, (wide, other, tall, _) = library_model(engine, tmp_path), images(family_model(family))
     first, _, *rest = (example.sequences[0] for example in examples(family_model(family)))
     whole = [greedy(model, prompt) for prompt in (first, *rest)]
     stop = whole[2][1]
-    expected = [own[: own.index(stop) + 1] if stop in own else own for own in [*whole, whole[0]]]
+    expected = [reply[: reply.index(stop) + 1] if stop in reply else reply for reply in [*whole, whole[0]]]
     assert replies(engine, [first, *rest, first], max_tokens=5, stop_tokens=(stop,)) == expected
 
     assert replies(engine, [first], max_tokens=5) == whole[:1]
     on = first.followed_by([*whole[0], 30, 31])
     more = sequence(tall, (7, 3))
-    with_more = TokenSequence.prompt(np.append(on.tokens, more.tokens), [one, tall])
+    with_more = TokenSequence.prompt(np.append(on.tokens, more.tokens), [wide, tall])
     swapped = TokenSequence.prompt(with_more.tokens, [other, tall])
     for turn in (on, with_more, swapped):
         assert replies(engine, [turn], max_tokens=5) == [greedy(model, turn)]
@@ -174,7 +176,7 @@ def test_replies_equal_the_librarys_in_a_batch_and_over_turns(engine_name, famil
 def test_a_placeholder_that_the_model_wrote_is_a_token(engine_name, family_model):
     model = family_model("qwen3_vl")
     pack = make_pack([Example((examples(model)[0].sequences[0].followed_by([PLACEHOLDER, 40, 41]),))])
-    fast, plain = (trained_engine(model, engine_name, packing=one).score(pack).logprobs for one in ("tree", "off"))
+    fast, plain = (trained_engine(model, engine_name, packing=kind).score(pack).logprobs for kind in ("tree", "off"))
     np.testing.assert_allclose(fast, plain, atol=1e-4)
 
 
@@ -195,7 +197,7 @@ def test_a_quantized_checkpoint_in_the_layout_of_mlx_vlm(family_model, family, t
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"quantization": {"group_size": 32, "bits": 8}}))
     pack = make_pack(examples(family_model(family)))
-    found, original = (trained_engine(one, "mlx").score(pack).logprobs for one in (folder, family_model(family)))
+    found, original = (trained_engine(model, "mlx").score(pack).logprobs for model in (folder, family_model(family)))
     assert 0 < np.abs(found - original).max() < 0.1
 
 

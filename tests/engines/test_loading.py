@@ -71,7 +71,7 @@ def test_an_adapter_of_the_language_model_alone_fits_the_whole(family_model, tmp
     engine, pack = trained_engine(family_model("qwen3_5_vl"), "torch"), check.tiny_tree(512)
     engine.save(tmp_path)
     file = tmp_path / "adapter_model.safetensors"
-    save_file({name.replace(".language_model", ""): one for name, one in load_file(file).items()}, file)
+    save_file({name.replace(".language_model", ""): array for name, array in load_file(file).items()}, file)
     found = load_for_inference(tmp_path, "torch", "float32").score(pack).logprobs
     np.testing.assert_allclose(found, engine.score(pack).logprobs, atol=1e-4)
 

@@ -34,7 +34,7 @@ def test_a_batch_equals_the_library_while_rows_leave(engine_name, family_model, 
     model = library_model(engine, tmp_path)
     whole = [greedy(model, prompt) for prompt in PROMPTS]
     stops = whole[1][2], whole[3][4]
-    expected = [next((own[: n + 1] for n in range(8) if own[n] in stops), own) for own in whole]
+    expected = [next((reply[: n + 1] for n in range(8) if reply[n] in stops), reply) for reply in whole]
     assert replies(engine, PROMPTS, stop_tokens=stops) == expected
 
 
@@ -52,7 +52,7 @@ def test_base_and_tuned_can_take_turns(engine_name, family_model, tmp_path):
     engine = trained_engine(family_model("llama"), engine_name)
     model = library_model(engine, tmp_path)
     sides = [engine.sample(PROMPTS[:1], Sampling(8), reference) for reference in (False, True)]
-    tuned, base = np.array([[one.token for one in pair] for pair in zip(*sides, strict=True)]).T.tolist()
+    tuned, base = np.array([[sampled.token for sampled in pair] for pair in zip(*sides, strict=True)]).T.tolist()
     assert tuned == greedy(model, PROMPTS[0])
     with model.disable_adapter():
         assert base == greedy(model, PROMPTS[0]) != tuned

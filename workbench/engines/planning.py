@@ -171,5 +171,5 @@ def estimate(config: EngineConfig, longest: int, step_tokens: int | None = None,
 
 def frozen_bytes(config: EngineConfig, longest: int) -> int:
     """What a model that only scores adds to a process. It needs a little less than if its last layer were trained."""
-    barely_trained = estimate(config.replace(rank=1, layers=1, recompute="all"), longest)
+    barely_trained = estimate(config.replace(rank=1, layers=1, recompute="all", offload=False), longest)
     return barely_trained.bytes - barely_trained.plan.library_bytes

@@ -99,7 +99,8 @@ def cudnn_attention_backward(
 
 def adamw(weights: Tensor, gradients: Tensor, first: Tensor, second: Tensor, step: int, **settings: float) -> None:
     """One update, in place. `settings` are lr, beta1, beta2, eps and weight_decay."""
-    tensors, flags = ([weights], [gradients], [first], [second], []), {"amsgrad": False, "maximize": False}
+    tensors: list[list[Tensor]] = [[weights], [gradients], [first], [second], []]
+    flags = {"amsgrad": False, "maximize": False}
     if fused := getattr(torch, "_fused_adamw_", None):
         fused(*tensors, [weights.new_full((), step)], **settings, **flags)
     else:  # the public function is slow to import, and counts the step up itself

@@ -103,8 +103,10 @@ class TorchEngine(BaseEngine):
             if linear_attention.prepare_kernels():  # the check at load is their first use
                 self._fla = True
                 self.on_progress(Progress("Compiling the kernels for linear attention"))
+        if not trains:  # there are no layer inputs to keep, and generation is faster with its embedding at hand
+            self.config = self.config.replace(offload=False)
         super().prepare(longest, trains)
-        if trains and self.plan.offloads_embedding:
+        if self.plan.offloads_embedding:
             weight = self.model.get_input_embeddings().weight
             weight.data = in_main_memory(weight.data)
             self._device.release()

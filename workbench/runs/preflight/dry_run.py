@@ -90,8 +90,8 @@ def dry_run(config: TrainConfig, on_progress: OnProgress = ignore) -> Measured:
             validating = time.perf_counter() - start
             trainer.state()  # the copies that a save makes
         except OutOfMemory:
-            remedies = remedies_within(config, advice.longest, min(advice.limit, 0.8 * advice.memory))
-            return Measured(False, advice, remedies=tuple(remedies))
+            remedies = tuple(remedies_within(config, advice.longest, min(advice.limit, 0.8 * advice.memory)))
+            return Measured(False, advice, remedies=remedies)
     peak, steps, every = trainer.engine.peak_memory(), trainer.steps, trainer.config.eval_every
     total = loading + seconds[0] + (steps - 1) * seconds[-1] + (1 + math.ceil(steps / (every or steps))) * validating
     # Where the estimate proved too low, a remedy must leave that much more room.

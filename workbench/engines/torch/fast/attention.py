@@ -95,8 +95,8 @@ class _Attend(torch.autograd.Function):
         out: Any = None
         states = []
         for tile in tiling.tiles:
-            rows, source = tile.queries, link.stack.tensors if tile.ancestral else (k, v)
-            part, part_lse, state = tile.forward(q[rows], *(x[tile.keys] for x in source), scale)
+            rows, (keys, values) = tile.queries, _keys_of(tile, k, v, link)
+            part, part_lse, state = tile.forward(q[rows], keys, values, scale)
             states.append(state)
             if out is None and len(part) == len(q):
                 out, lse = part.to(tiling.dtype), part_lse
@@ -119,8 +119,8 @@ class _Attend(torch.autograd.Function):
         tiling, scale, link, states = context.plan
         grad_q, grad_k, grad_v = (_Sum(x, tiling.dtype) for x in (q, k, v))
         for tile, state in zip(tiling.tiles, states, strict=True):
-            rows, columns, source = tile.queries, tile.keys, link.stack.tensors if tile.ancestral else (k, v)
-            inputs = grad_out[rows], q[rows], *(x[columns] for x in source), out[rows], lse[:, rows]
+            rows, columns = tile.queries, tile.keys
+            inputs = grad_out[rows], q[rows], *_keys_of(tile, k, v, link), out[rows], lse[:, rows]
             parts = tile.backward(*inputs, state, scale)
             grad_q.add(rows, parts[0])
             if tile.ancestral:
@@ -137,6 +137,12 @@ class _Attend(torch.autograd.Function):
             along = (grad_out.float() * out).sum(-1).T
             grad_sinks = -((sinks[:, None] - lse).exp() * along).sum(1).to(sinks.dtype)
         return *(grad.total.to(q.dtype) for grad in (grad_q, grad_k, grad_v)), grad_sinks, None, None, None
+
+
+def _keys_of(tile: Tile, k: Tensor, v: Tensor, link: Link) -> tuple[Tensor, Tensor]:
+    """The tile's keys and values."""
+    keys, values = link.stack.tensors if tile.ancestral else (k, v)
+    return keys[tile.keys], values[tile.keys]
 
 
 def _share(part_lse: Tensor, lse: Tensor, dtype: torch.dtype) -> Tensor:

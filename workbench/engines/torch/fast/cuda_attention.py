@@ -100,8 +100,10 @@ class FlashTile:
         sizes = self.query_bounds, self.key_bounds, self.most_queries, self.most_keys
         return compat.FlashLayout(*sizes, self.causal, self.reach)
 
-    def _gathered(self, *tensors: Tensor) -> list[Tensor]:
-        return [x if self.key_nodes is None else x.index_select(0, self.key_nodes) for x in tensors]
+    def _gathered(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        if self.key_nodes is None:
+            return k, v
+        return k.index_select(0, self.key_nodes), v.index_select(0, self.key_nodes)
 
 
 def cut(pack: Pack, send: Send, window: int | None, cudnn: bool) -> list[Tile]:

@@ -194,7 +194,7 @@ class ConvolutionLayer(TunedLayer):
         recent = torch.cat([window, gate_in * x])  # (kernel size - 1 + tokens, hidden)
         # A sum of shifted rows: a convolution kernel would plan anew for each length.
         taps = module.conv.weight[:, 0].float().unbind(1)
-        mixed = sum(recent[start : start + len(x)] * tap for start, tap in enumerate(taps))
+        mixed: Any = sum(recent[start : start + len(x)] * tap for start, tap in enumerate(taps))
         if module.conv.bias is not None:
             mixed = mixed + module.conv.bias
         return gate_out * mixed.to(x.dtype), (recent[len(x) :].clone(),)
