@@ -44,6 +44,10 @@ class Form:
         """The fields, in the order that `read` and `fill` use."""
         return list(self.fields.values())
 
+    def widgets_of(self, *names: str) -> list[gr.components.Component]:
+        """The fields of those of these settings that have one."""
+        return [self.fields[name] for name in names if name in self.fields]
+
     def read(self, shown: Sequence[Any]) -> dict[str, Any]:
         """Settings from the values of `widgets`, not yet checked. An empty field means the default."""
         values = {}

@@ -6,6 +6,7 @@ from pathlib import Path
 import gradio as gr
 from huggingface_hub import HfApi, constants
 
+from tabs import compat
 from tabs.components.forms import ASIDE
 from tabs.components.page import handler
 from workbench.data.sources.library import all_sets
@@ -71,3 +72,10 @@ def _downloaded() -> Iterator[str]:
         described = "".join(path.read_text(errors="replace") for path in set(configs) if path.is_file())
         if any(kind in described for kind in WRITERS):
             yield folder.name.removeprefix("models--").replace("--", "/")
+
+
+def data_dropdown(chosen: str | None, *first: tuple[str, str]) -> gr.Dropdown:
+    """The update for a list of datasets. A chosen upload shows its file's name, and keeps its path as the value."""
+    if chosen and Path(chosen).is_relative_to(compat.upload_folder()):
+        return gr.Dropdown(choices=[(Path(chosen).name, chosen), *first, *data_choices()], value=chosen)
+    return gr.Dropdown(choices=[*first, *data_choices()])

@@ -1,26 +1,28 @@
 """Measure a run against its base or another model, and browse where the two differ."""
 
+import functools
 from contextlib import suppress
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
-from tabs import compat
 from tabs.chat import views as chat_views
 from tabs.components import pickers, views
 from tabs.components.forms import Form
 from tabs.components.jobs import Call, Job
 from tabs.components.page import QUIET, Page, Shown, handler
 from tabs.components.results import Result
+from tabs.components.sending import Sending
 from tabs.components.source_picker import SourcePicker
+from tabs.evaluate import predict
 from workbench.config.evaluation import EvalConfig
 from workbench.errors import InputError
 from workbench.evaluation import report, stored
 from workbench.evaluation.result import Evaluation, Outcome, Pair
 from workbench.inference.dialogue import Attachment
 from workbench.runs.store.folder import all_runs
+from workbench.teacher import destination
 
 _EMPTY = views.empty("Press Evaluate to measure the run against its base model, on rows that it was not trained on.")
 _ORDERS = {"Most improved": Evaluation.most_improved, "Most worsened": Evaluation.most_worsened}
@@ -32,6 +34,7 @@ def build(page: Page) -> None:
     tab.lay_out_choices()
     tab.lay_out_result()
     tab.wire()
+    predict.build(page, tab.source)
 
 
 class _Evaluate:
@@ -46,6 +49,9 @@ class _Evaluate:
             self.against = gr.Dropdown([""], label="Against", info="Or type RUN@STEP, an adapter or a model.", **typed)
             self.data = gr.Dropdown([""], label="Held-out data", info="Or type a path or a Hub id.", **typed)
         self.form.fields |= {"against": self.against, "data": self.data}
+        with gr.Accordion("A judge, and benchmarks", open=False):
+            self.form.add("judge", "benchmark", "benchmark_shots")
+            self.sending = Sending()
         with gr.Accordion("Advanced", open=False):
             self.form.add_rest()
         with gr.Row():
@@ -55,6 +61,7 @@ class _Evaluate:
 
     def lay_out_result(self) -> None:
         self.job = Job(self.form, elem_id="evaluate-status")
+        (self.send,) = self.sending.lay_out(self.job, "Send to the judge and evaluate")
         with Result() as self.of_run:  # a stored evaluation names its other inputs itself
             self.earlier = gr.Dropdown(
                 [], label="Stored evaluations", visible=False, interactive=True, allow_custom_value=True
@@ -69,13 +76,14 @@ class _Evaluate:
         listed = [self.cases, self.more, self.count]
         outputs = [self.evaluation, self.earlier, self.summary, self.browser, *listed, *self.of_run.outputs]
         self.of_run.belongs_to([self.source.run])
-        inputs = [self.order, *self.source.widgets, *self.form.widgets]
+        inputs = [self.order, self.sending.key, *self.source.widgets, *self.form.widgets]
 
-        def work(call: Call, *values: Any) -> Shown:
-            return self._evaluate(call, dict(zip(inputs, values, strict=True)))
+        def work(agreed: bool, call: Call, *values: Any) -> Shown:
+            return self._evaluate(call, dict(zip(inputs, values, strict=True)), agreed)
 
-        self.job.on(self.start.click, work, inputs, outputs)
-        self.upload.upload(_choose_upload, self.upload, self.data, **QUIET)
+        for button, agreed in ((self.start, False), (self.send, True)):
+            self.job.on(button.click, functools.partial(work, agreed), inputs, [*outputs, *self.sending.outputs])
+        self.upload.upload(_data_dropdown, self.upload, self.data, **QUIET)
         self.page.on_open(_choices, [self.data], [self.against, self.data])
         self.page.on_open(self._stored, [self.source.run, self.order], outputs)
         self.source.run.change(handler(self._stored), [self.source.run, self.order], outputs, **QUIET)
@@ -83,10 +91,15 @@ class _Evaluate:
         self.order.input(self._cases, [self.evaluation, self.order], listed, **QUIET)
         self.more.click(self._cases, [self.evaluation, self.order, self.count], listed, **QUIET)
 
-    def _evaluate(self, call: Call, shown: Shown) -> Shown:
-        config = self.page.config(EvalConfig, self.form.read_from(shown))
-        evaluation = call("workbench.evaluation.evaluate:evaluate_in_turn", self.source.read(shown), **config.to_dict())
-        return self._stored(shown[self.source.run], shown[self.order]) | self._show(evaluation, shown[self.order])
+    def _evaluate(self, call: Call, shown: Shown, agreed: bool) -> Shown:
+        """Unless the user has `agreed` to it, a judge on another machine gets nothing."""
+        config, source = self.page.config(EvalConfig, self.form.read_from(shown)), self.source.read(shown)
+        if config.judge and destination(config.judge) and not agreed:
+            return self.sending.ask(call("workbench.evaluation.evaluate:estimate_judge", source, **config.to_dict()))
+        settings = config.to_dict() | {"judge_key": shown[self.sending.key]}
+        evaluation = call("workbench.evaluation.evaluate:evaluate_in_turn", source, **settings)
+        updates = self._stored(shown[self.source.run], shown[self.order]) | self._show(evaluation, shown[self.order])
+        return updates | self.sending.done()
 
     def _stored(self, name: str | None, order: str, chosen: str | None = None) -> Shown:
         """The run's evaluations, with the chosen or the newest on show."""
@@ -117,22 +130,20 @@ class _Evaluate:
 
 def _choices(chosen: str) -> tuple[gr.Dropdown, gr.Dropdown]:
     against = [("The base model", ""), *((run.name, run.name) for run in all_runs())]
-    is_upload = Path(chosen or "").is_relative_to(compat.upload_folder())
-    return gr.Dropdown(choices=against), _choose_upload(chosen) if is_upload else gr.Dropdown(choices=_data_choices())
+    return gr.Dropdown(choices=against), _data_dropdown(chosen)
 
 
-def _choose_upload(path: str) -> gr.Dropdown:
-    """The list shows the file's name, and keeps its temporary path as the value."""
-    return gr.Dropdown(choices=[(Path(path).name, path), *_data_choices()], value=path)
-
-
-def _data_choices() -> list[tuple[str, str]]:
-    return [("The run's validation data", ""), *pickers.data_choices()]
+def _data_dropdown(chosen: str) -> gr.Dropdown:
+    return pickers.data_dropdown(chosen, ("The run's validation data", ""))
 
 
 def _summary(evaluation: Evaluation) -> str:
     warnings = "".join(views.note(warning, "warning") for warning in evaluation.warnings)
-    return views.heading(report.title(evaluation)) + warnings + views.table(*report.table(evaluation))
+    summary = views.heading(report.title(evaluation)) + warnings + views.table(*report.table(evaluation))
+    summary += "".join(map(views.note, report.remarks(evaluation)))
+    if evaluation.labels:
+        summary += views.heading("Confusion matrix") + views.table(*report.confusion_table(evaluation, "tuned"))
+    return summary
 
 
 def _case(evaluation: Evaluation, pair: Pair) -> str:
@@ -143,8 +154,12 @@ def _case(evaluation: Evaluation, pair: Pair) -> str:
     images = []
     with suppress(InputError):  # they may be gone since
         images = list(map(Attachment.read, pair.images))
-    return chat_views.asked(report.place(pair), pair.question, images) + chat_views.side_by_side(
+    replies = chat_views.side_by_side(
         answer(evaluation.tuned, pair.tuned, "tuned"),
         answer(evaluation.base, pair.base, "base"),
         chat_views.card("Reference", pair.reference),
     )
+    if judgement := pair.judgement:
+        verdict = f"Model-judged by {evaluation.judge} · {judgement.winner}"
+        replies += chat_views.side_by_side(chat_views.card(verdict, "\n".join(judgement.reasons)))
+    return chat_views.asked(report.place(pair), pair.question, images) + replies

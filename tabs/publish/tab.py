@@ -1,17 +1,15 @@
 """Export a run or prepare a dataset, look at the files, and download them or push them to the Hub."""
 
 import functools
-import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import gradio as gr
 
-from tabs import compat
 from tabs.components import views
+from tabs.components.download import Download
 from tabs.components.forms import Form
 from tabs.components.jobs import Call, Job
 from tabs.components.page import QUIET, Page, Shown, Widgets, handler
@@ -24,7 +22,6 @@ from workbench.units import size
 _CHANGED = "The choice or its source has changed, so the files and the card are new. Look them over, and press again."
 _FIRST_STEP = "Export to see the files, edit the card and download them. Or push at once, which exports first."
 _CARD_KEPT = "Your edited card is kept. It may still describe the export before this one."
-_DOWNLOAD = "href => { if (href) Object.assign(document.createElement('a'), {href, download: ''}).click(); }"
 
 
 @dataclass(frozen=True)
@@ -51,7 +48,6 @@ class _Publish:
     def __init__(self, page: Page) -> None:
         self.page, self.staged = page, gr.State(None)
         self.edited_cards = gr.State({})  # by the run or dataset that they are about
-        self.download_folder = gr.State(None)  # a TemporaryDirectory, which goes with the session
 
     def lay_out_source(self) -> None:
         gr.HTML(views.heading("Export"))
@@ -81,17 +77,16 @@ class _Publish:
                 self.new_card = gr.Button("Use the new card instead", size="md", visible=False)
                 info = "Edits apply to the download and the upload."
                 self.card = gr.Textbox(label="Card", info=info, lines=20, max_lines=20, autoscroll=False)
-        self.download_address = gr.Textbox(visible="hidden", container=False)
+        self.archive = Download()
 
     def wire(self) -> None:
         self.exported.belongs_to(self.source.inputs)
         inputs = [self.staged, self.edited_cards, self.card, *self.source.inputs]
         self.on(self.source.button, self.stage, inputs)
-        self.on(self.download, functools.partial(self.with_export, self.pack), [*inputs, self.download_folder])
+        self.on(self.download, functools.partial(self.with_export, self.pack), [*inputs, self.archive.folder])
         self.on(self.push, self.publish, [*inputs, self.token, self.owner, self.name, *self.hub.widgets])
         self.source.wire()
         self.page.on_open(self.opened, [self.staged], [*self.exported.outputs, *self.job.result.outputs])
-        self.download_address.change(None, self.download_address, js=_DOWNLOAD)
         self.new_card.click(self.use_new_card, self.staged, [self.card, self.card_note, self.new_card], **QUIET)
         gr.on([self.find_owners.click, self.token.submit], handler(self.list_owners), self.token, self.owner, **QUIET)
 
@@ -100,7 +95,7 @@ class _Publish:
             return work(call, dict(zip(inputs, values, strict=True)))
 
         outputs = [self.staged, self.files, self.report, self.card, self.card_note, self.new_card]
-        outputs += [self.download_folder, self.download_address, *self.exported.outputs]
+        outputs += [*self.archive.outputs, *self.exported.outputs]
         self.job.on(button.click, by_widget, inputs, outputs)
 
     def opened(self, staged: _Staged | None) -> Any:
@@ -157,14 +152,10 @@ class _Publish:
             return updates | self.job.refusal(error)
 
     def pack(self, call: Call, shown: Shown) -> Shown:
-        if earlier := shown[self.download_folder]:
-            earlier.cleanup()
-        compat.upload_folder().mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(dir=compat.upload_folder())
         folder = shown[self.staged].folder
-        archive = Path(scratch.name) / f"{folder.name}.zip"
+        archive, updates = self.archive.new_file(shown, f"{folder.name}.zip")
         call("workbench.export.archive:write_archive", folder, archive, shown[self.card])
-        return {self.download_folder: scratch, self.download_address: f"gradio_api/file={quote(str(archive))}"}
+        return updates
 
     def publish(self, call: Call, shown: Shown) -> Shown:
         name, owner = (shown[self.name] or "").strip(), (shown[self.owner] or "").strip()

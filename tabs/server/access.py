@@ -11,6 +11,7 @@ from workbench.config.settings import Settings, describe
 from workbench.config.train import TrainConfig
 from workbench.errors import InputError
 from workbench.models import model_code, model_folder
+from workbench.teacher import is_address
 from workbench.training.environments import environment_file
 from workbench.training.rewards import reward_file
 
@@ -56,6 +57,20 @@ class Access:
             return given
         raise InputError(given, "a shared app runs no Python environment", _ask("Use a shipped one", "--allow-code"))
 
+    def teacher(self, given: str) -> str:
+        """A teacher or a judge. An address would let a visitor reach this machine's network, with the owner's key."""
+        if not is_address(given):
+            return self.source(given)
+        if self.code:
+            return given
+        raise InputError("Address", "a shared app calls none", _ask("Choose a model", "--allow-code"))
+
+    def benchmark(self, given: str) -> str:
+        """A task's file can run Python code."""
+        if self.code or not given.endswith((".yaml", ".yml")):
+            return self.source(given)
+        raise InputError(given, "a shared app runs no task's file", _ask("Give a task's name", "--allow-code"))
+
     def consent(self) -> None:
         """Before a model's own code is allowed to run."""
         if not self.code:
@@ -87,9 +102,11 @@ class Access:
 
     def settings(self, config: Settings) -> None:
         """Check every text that is not known to be harmless, so that a new setting is guarded from the start."""
+        checks = {"reward": self.reward, "environment": self.environment, "benchmark": self.benchmark}
+        checks |= {"teacher": self.teacher, "judge": self.teacher}
         for name, setting in describe(type(config)).items():
             if setting.kind is str and not setting.choices and not setting.free_text:
-                check = {"reward": self.reward, "environment": self.environment}.get(name, self.source)
+                check = checks.get(name, self.source)
                 for text in setting.each(getattr(config, name)):
                     check(text)
         if getattr(config, "fetch_images", False) and not self.paths:

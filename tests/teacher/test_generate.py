@@ -57,7 +57,7 @@ def said(rows):
 def test_questions_from_a_document(stand_in, generate, tmp_path, capsys):
     (manual := tmp_path / "kettle.md").write_text(MANUAL)
     expected = generate(manual, "--dry-run")
-    assert (expected["task"], expected["requests"], stand_in.requests) == ("questions", 20, [])
+    assert (expected["job"], expected["requests"], stand_in.requests) == ("Writing questions", 20, [])
     stand_in.reply = quiz
     outcome = generate(manual, "--name", "kettle")
     assert outcome["dropped"] == {

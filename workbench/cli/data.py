@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 
 from workbench import legacy
-from workbench.cli import data_generate, data_text
+from workbench.cli import data_generate, data_review, data_text
 from workbench.cli.flags import add_settings, given_settings
 from workbench.config.data import DataConfig
 from workbench.config.settings import describe
@@ -50,6 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     keep.add_argument("--name", help="Default: from the source's name.")
     keep.add_argument("--replace", action="store_true", help="Replace a set of that name.")
     data_generate.add_arguments(add("generate", data_generate.run, "have a teacher write a dataset"))
+    data_review.add_arguments(add("review", data_review.run, "search, score, edit and drop a dataset's rows"))
     sets = add("list", _list, "list the imported sets and the samples")
     add("remove", lambda arguments: library.remove(arguments.name), "remove an imported set").add_argument("name")
     for command in (inspect, show, sets):

@@ -7,6 +7,8 @@ from workbench.config.settings import Settings, setting
 from workbench.config.source import SourceConfig
 from workbench.errors import InputError
 
+SUGGESTED_TEACHERS = ("HuggingFaceTB/SmolLM2-1.7B-Instruct", "ibm-granite/granite-4.0-350m")
+
 
 @dataclass(frozen=True, kw_only=True)
 class TeacherSettings(Settings):

@@ -15,7 +15,7 @@ from workbench.evaluation import stored
 from workbench.evaluation.benchmark import Benchmarks, Score, compare_scores
 from workbench.evaluation.cases import Case
 from workbench.evaluation.held_out import HeldOut, data_config, held_out
-from workbench.evaluation.judge import judge_pairs
+from workbench.evaluation.judge import estimate_judging, judge_pairs
 from workbench.evaluation.labels import plain_label
 from workbench.evaluation.measure import Measurer
 from workbench.evaluation.result import SIDES, Evaluation, Measurement, Outcome, Pair
@@ -26,6 +26,7 @@ from workbench.progress import OnProgress, Progress, ignore
 from workbench.runs.queue.device_lock import device_is_held, holding_device
 from workbench.runs.store.folder import Run
 from workbench.teacher import Teacher, open_teacher
+from workbench.teacher.estimate import Estimate
 from workbench.units import counted
 
 _FEW_ROWS = 30
@@ -79,6 +80,12 @@ def evaluate_in_turn(source: str, *, on_progress: OnProgress, **settings: Any) -
         on_progress(Progress("Waiting for the job that has the device"))
     with holding_device():
         return evaluate(source, on_progress=on_progress, **settings)
+
+
+def estimate_judge(source: str, *, on_progress: OnProgress, **settings: Any) -> Estimate:
+    """What `evaluate` would send to its judge."""
+    config = EvalConfig.from_dict(settings)
+    return estimate_judging(held_out(find_source(source), None, config, on_progress).cases, config.judge or "")
 
 
 def _measure_both(

@@ -8,6 +8,7 @@ from workbench.evaluation.cases import Case
 from workbench.evaluation.result import SIDES, Judgement, Pair
 from workbench.replies.transcript import spoken, transcript
 from workbench.teacher import Teacher
+from workbench.teacher.estimate import Estimate
 from workbench.teacher.request import NOT_THE_FORM, TeacherRequest, text_field
 
 _PROMPT = """\
@@ -39,7 +40,11 @@ _POINTS = {"base": (1.0, 0.0), "tie": (0.5, 0.5), "tuned": (0.0, 1.0)}
 def judge_pairs(judge: Teacher, cases: Sequence[Case], pairs: Sequence[Pair]) -> tuple[list[Pair], list[str]]:
     """The pairs with a judgement and a "win_rate" score wherever the judge gave one, and warnings."""
     differing = [index for index, pair in enumerate(pairs) if _shown(pair, "base") != _shown(pair, "tuned")]
-    requests = [_request(cases[index], pairs[index], order) for index in differing for order in _ORDERS]
+    requests = [
+        _request(cases[index], _shown(pairs[index], first), _shown(pairs[index], second))
+        for index in differing
+        for first, second in _ORDERS
+    ]
     answers = iter(zip(requests, judge.ask(requests, f"Asking the judge {judge.name}"), strict=True))
     judgements: list[Judgement | None] = [Judgement("tie", ["Both replies are the same."])] * len(pairs)
     faults, by_position = Counter[str](), 0
@@ -62,14 +67,20 @@ def judge_pairs(judge: Teacher, cases: Sequence[Case], pairs: Sequence[Pair]) ->
     return [_judged(pair, judgement) for pair, judgement in zip(pairs, judgements, strict=True)], warnings
 
 
+def estimate_judging(cases: Sequence[Case], judge: str) -> Estimate:
+    """The replies aren't written yet, so the reference stands in for each."""
+    requests = [_request(case, case.shown()[1], case.shown()[1]) for case in cases]
+    return Estimate.of("Judging the replies of both models", judge, requests * len(_ORDERS), reply_tokens=60)
+
+
 def _shown(pair: Pair, side: str) -> str:
     return spoken(getattr(pair, side).reply or "")
 
 
-def _request(case: Case, pair: Pair, order: Sequence[str]) -> TeacherRequest:
-    conversation = transcript(case.context) if case.text is None else f"Go on with this text:\n{pair.question}"
-    first, second = (_shown(pair, side) for side in order)
-    prompt = _PROMPT.format(conversation=conversation, reference=pair.reference, first=first, second=second)
+def _request(case: Case, first: str, second: str) -> TeacherRequest:
+    question, reference = case.shown()
+    conversation = transcript(case.context) if case.text is None else f"Go on with this text:\n{question}"
+    prompt = _PROMPT.format(conversation=conversation, reference=reference, first=first, second=second)
     return TeacherRequest.form(prompt, _FORM)
 
 

@@ -62,19 +62,19 @@ class Measurer:
         return [Outcome({"general_loss": outcomes[index].scores["loss"]}) for index in range(len(examples))]
 
     @property
-    def _limit(self) -> int:
+    def length_limit(self) -> int:
         return min(self.data.max_length or self.model.context, self.model.context)
 
     def _sequences(self, case: Case) -> tuple[TokenSequence, ...]:
         if case.text is not None:
             return self._document(case.text, end=case.row.content["text"].endswith(case.text))
         content = case.content
-        row_tokenizer = RowTokenizer(self.model.renderer, self.data, kind_of(content), self._limit)
+        row_tokenizer = RowTokenizer(self.model.renderer, self.data, kind_of(content), self.length_limit)
         examples = row_tokenizer.tokenize([Row(content, case.row.where)])[0].examples
         return tuple(examples[-1]) if examples else ()
 
     def _document(self, text: str, end: bool) -> tuple[TokenSequence, ...]:
-        tokens = self.model.renderer.document(text)[: None if end else -1][: self._limit]
+        tokens = self.model.renderer.document(text)[: None if end else -1][: self.length_limit]
         return (TokenSequence(tokens, np.ones(len(tokens), bool)),) if len(tokens) > 1 else ()
 
     def _prompt(self, case: Case, sequence: TokenSequence) -> TokenSequence:
@@ -82,7 +82,7 @@ class Measurer:
         if case.text is None:
             return sequence.truncated(int(sequence.trained.argmax()))
         start, ending = case.halves()
-        return TokenSequence.prompt(self.model.renderer.document(start)[:-1][1 - self._limit :] if ending else [])
+        return TokenSequence.prompt(self.model.renderer.document(start)[:-1][1 - self.length_limit :] if ending else [])
 
     def score(self, examples: list[Example], task: str) -> dict[int, Outcome]:
         """The loss and the token accuracy of each example, by its `row`."""

@@ -4,7 +4,6 @@ import itertools
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any
 
 from workbench.config.teacher import GenerateConfig
 from workbench.data import sources
@@ -13,34 +12,18 @@ from workbench.data.sources import library
 from workbench.data.sources.passages import document_files
 from workbench.errors import Failure, InputError
 from workbench.progress import OnProgress, ignore
-from workbench.replies.transcript import transcript
+from workbench.review.entries import last_exchange
 from workbench.runs.queue.device_lock import holding_device
 from workbench.synthesis.answers import Answers
 from workbench.synthesis.examples import Examples
 from workbench.synthesis.questions import Questions
 from workbench.synthesis.task import Task
-from workbench.teacher import destination, is_address, open_teacher
+from workbench.teacher import is_address, open_teacher
+from workbench.teacher.estimate import Estimate
 from workbench.units import counted
 
 TASKS: dict[str, type[Task]] = {"questions": Questions, "answers": Answers, "examples": Examples}
 _SHOWN = 3
-
-
-@dataclass(frozen=True)
-class Estimate:
-    """What a job would send. Making it asks the teacher nothing."""
-
-    task: str
-    destination: str | None  # the host, if anything leaves this machine
-    requests: int  # at most
-    prompt_tokens: int
-    reply_tokens: int
-    first_prompts: list[str]
-
-    def __str__(self) -> str:
-        tokens = f"about {self.prompt_tokens:,} tokens in and {self.reply_tokens:,} out"
-        where = f"Your data is sent to {self.destination}." if self.destination else "The teacher is on this machine."
-        return f"Writing {self.task} takes up to {counted(self.requests, 'request')}, with {tokens}. {where}"
 
 
 @dataclass(frozen=True)
@@ -51,7 +34,7 @@ class Generated:
     held_out: int
     dropped: dict[str, int]  # by the reason
     notices: list[str]
-    first_rows: list[dict[str, Any]]
+    first_rows: list[tuple[str, str]]  # prompt and reply
 
     def __str__(self) -> str:
         held_out = f", and {self.held_out:,} more that are held out for validation" if self.held_out else ""
@@ -62,12 +45,9 @@ class Generated:
 def estimate(config: GenerateConfig, on_progress: OnProgress = ignore) -> Estimate:
     name = _task_name(config)
     task = TASKS[name](config)
-    first, later = task.first_requests(), task.later_requests()
-    requests = len(first) * (1 + len(later))
-    tokens = sum(request.estimated_tokens for request in first)
-    tokens += len(first) * sum(request.estimated_tokens for request in later)
-    prompts = [transcript(request.messages) for request in first[:_SHOWN]]
-    return Estimate(name, destination(config.teacher), requests, tokens, requests * task.reply_tokens, prompts)
+    requests = task.first_requests()
+    requests += task.later_requests() * len(requests)
+    return Estimate.of(f"Writing {name}", config.teacher, requests, task.reply_tokens)
 
 
 def try_a_few(config: GenerateConfig, key: str | None = None, on_progress: OnProgress = ignore) -> Generated:
@@ -100,7 +80,7 @@ def _write(config: GenerateConfig, key: str | None, on_progress: OnProgress) -> 
     with device, open_teacher(config.teacher, config, config.engine, key, on_progress) as teacher:
         parts = task.write(teacher)
     train, held_out = parts["train"], len(parts.get("validation", ()))
-    first_rows = [row.marked_content for row in train[:: max(1, len(train) // 10)][:10]]
+    first_rows = [last_exchange(row.content) for row in train[:: max(1, len(train) // 10)][:10]]
     return Generated(None, teacher.name, len(train), held_out, dict(task.dropped), task.notices, first_rows), parts
 
 
