@@ -5,22 +5,32 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM
 
 from tests.engines.reference import library_model, trained_engine
-from workbench.engines import generation
+from tests.tiny import FAMILIES, make_model
+from workbench.engines import generation, load_for_inference
 from workbench.engines.prompt_cache import PromptCache, Snapshot
 from workbench.engines.protocol import Sampling
 
 PREAMBLE = np.random.default_rng(0).integers(10, 500, 150).tolist()
-KINDS_OF_LAYER = ["llama", "gemma3", "qwen3_5", "deepseek_v3", "gpt2"]  # full, sliding, recurrent, latent, not ours
+# Full, sliding, recurrent and latent attention, a convolution, shared keys, and a family that is not ours.
+KINDS_OF_LAYER = ["llama", "gemma3", "qwen3_5", "deepseek_v3", "lfm2", "gemma4", "gpt2"]
+EVERY_FAMILY = [
+    pytest.param(family, marks=() if family in KINDS_OF_LAYER else pytest.mark.thorough) for family in FAMILIES
+]
 
 
 class Checked:
     """An engine whose every step is compared with transformers' forward pass, without a cache."""
 
-    def __init__(self, folder, engine_name, scratch):
-        self.engine = trained_engine(folder, engine_name)
-        self.model = library_model(self.engine, scratch)
+    def __init__(self, folder, engine_name, scratch, **settings):
+        if "mamba" in folder.name:  # PEFT takes no adapter on its layers
+            self.engine = load_for_inference(folder, engine_name, "float32")
+            self.model = AutoModelForCausalLM.from_pretrained(folder)
+        else:
+            self.engine = trained_engine(folder, engine_name, **settings)
+            self.model = library_model(self.engine, scratch)
 
     def continued(self, prompts, lengths):
         """Each prompt with a reply of its length, and how many of the prompts' tokens came from the cache."""
@@ -43,7 +53,7 @@ class Checked:
         return rows, progress[0].cached
 
 
-@pytest.mark.parametrize("family", KINDS_OF_LAYER)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_an_agents_turns_survive_side_requests(engine_name, family_model, family, tmp_path):
     checked = Checked(family_model(family), engine_name, tmp_path)
     (history,), cached = checked.continued([PREAMBLE], [20])
@@ -60,7 +70,7 @@ def test_an_agents_turns_survive_side_requests(engine_name, family_model, family
     assert cached == 100
 
 
-@pytest.mark.parametrize("family", KINDS_OF_LAYER)
+@pytest.mark.parametrize("family", EVERY_FAMILY)
 def test_rollouts_keep_their_caches_between_turns(engine_name, family_model, family, tmp_path):
     checked = Checked(family_model(family), engine_name, tmp_path)
     prompts = [[*PREAMBLE, *range(20, 20 + size)] for size in (9, 9, 3)] + [[*PREAMBLE, 5]]
@@ -91,6 +101,16 @@ def test_a_prefill_that_is_given_up_stops_and_is_not_lost(engine_name, family_mo
     with pytest.raises(TimeoutError):
         next(checked.engine.sample([PREAMBLE], Sampling(), on_prefill=leave))
     assert checked.continued([PREAMBLE], [2])[1] == 64
+
+
+def test_long_rope_keeps_short_and_long_prompts_apart(engine_name, tmp_path):
+    rope = {"rope_type": "longrope", "rope_theta": 500.0, "short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    model = make_model(tmp_path / "model", "phi3", rope_parameters=rope, original_max_position_embeddings=64)
+    checked = Checked(model, engine_name, tmp_path, packing="flat")
+    checked.continued([PREAMBLE[:40]], [3])
+    assert checked.continued([PREAMBLE[:100]], [3])[1] == 0
+    assert checked.continued([PREAMBLE], [3])[1] >= 100
+    assert checked.continued([PREAMBLE[:50], [*PREAMBLE[:30], *range(20, 90)]], [3, 3])[1] >= 40
 
 
 def test_new_weights_find_no_old_cache(engine_name, family_model, tmp_path):

@@ -252,8 +252,12 @@ class BaseEngine(ABC):
         new_decoder = functools.partial(self._new_decoder, reference)
         generation = Generation(new_decoder, self.prompt_cache, reference, long_rope_threshold(self.model_config))
         sequences = [given if isinstance(given, TokenSequence) else TokenSequence.prompt(given) for given in prompts]
-        with self._guard():
-            yield from generation.run(sequences, sampling, choosers, on_prefill)
+        try:
+            with self._guard():
+                yield from generation.run(sequences, sampling, choosers, on_prefill)
+        except OutOfMemory:
+            self.prompt_cache.clear()  # so that the next try has its memory
+            raise
 
     @functools.cached_property
     def context_capacity(self) -> int:

@@ -136,7 +136,6 @@ class Model:
                     if writer.reply.finish:
                         return
         except OutOfMemory:
-            self.engine.reduce_memory()
             what = f"Out of memory with a conversation of {len(writer.prompt)} tokens. Shorten it."
             raise OutOfMemory(what) from None
 

@@ -76,7 +76,9 @@ class ReplyFormat:
             return set()
         if not self._reads_back(calls, tools):
             raise Refusal("it doesn't escape a call's arguments, so these would be read back changed")
-        return {"the template doesn't escape the quotes in a call's arguments, which other programs may misread"}
+        return {
+            "the template doesn't escape quotes in a call, so other programs may misread it; --tool-format tags does"
+        }
 
     @functools.cached_property
     def call_syntax(self) -> "CallSyntax":

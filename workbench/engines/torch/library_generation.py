@@ -46,7 +46,8 @@ class LibraryDecoder(TorchDecoder):
         self.needs_snapshots = len(self._attention) < len(layers)
         self.can_batch = all(type(layer) in _MERGEABLE for layer in layers)
         self._batch: Any = None
-        self._merged = False
+        self._merged = self._padded = False
+        self._has_keys = any(isinstance(layer, DynamicLayer) for layer in layers)
 
     def start(self, prompts: Sequence[TokenSequence], prefixes: Sequence[Prefix], sampling: Sampling) -> None:
         super().start(prompts, prefixes, sampling)
@@ -59,7 +60,7 @@ class LibraryDecoder(TorchDecoder):
             positions = torch.arange(start, stop, device=self._device)[None]
             with self._running():
                 images = self._images(images_in_span(prompt, start, stop))
-                self._rows[row] = self._forward(tokens, positions, tokens.new_ones(1, stop), self._rows[row], images)
+                self._rows[row] = self._forward(tokens, positions, None, self._rows[row], images)
             self.lengths[row] = stop
 
     def select(self, rows: list[int]) -> None:
@@ -67,6 +68,7 @@ class LibraryDecoder(TorchDecoder):
         if self._rows:
             caches, self._rows, self._merged = [self._rows[row] for row in rows], [], len(rows) > 1
             self._batch = self._merge(caches) if self._merged else caches[0]
+            self._padded = self._has_keys and len(set(self.lengths)) > 1  # a recurrent state has no padding
             held = torch.tensor(self.lengths, device=self._device)[:, None]
             self._mask = (torch.arange(max(self.lengths), 0, -1, device=self._device) <= held).long()
         else:
@@ -78,7 +80,7 @@ class LibraryDecoder(TorchDecoder):
         self._mask = functional.pad(self._mask, (0, 1), value=1)
         given, held, shifts = self._mask.new_tensor([tokens, self.lengths, self._shifts])[:, :, None]
         with self._running():
-            self._batch = self._forward(given, held + shifts, self._mask, self._batch)
+            self._batch = self._forward(given, held + shifts, self._mask if self._padded else None, self._batch)
         self.lengths = [length + 1 for length in self.lengths]
 
     def export(self, row: int, start: int, stop: int) -> KeysAndValues:
@@ -127,7 +129,7 @@ class LibraryDecoder(TorchDecoder):
         return merged
 
     def _forward(
-        self, tokens: Tensor, positions: Tensor, mask: Tensor, cache: Any, images: EncodedImages | None = None
+        self, tokens: Tensor, positions: Tensor, mask: Tensor | None, cache: Any, images: EncodedImages | None = None
     ) -> Any:
         """Returns the cache with the tokens added."""
         options = {"attention_mask": mask, "position_ids": positions, "cache": cache, "use_cache": True}
