@@ -30,14 +30,9 @@ def unsloth_sweep(case: Case) -> list[Settings]:
     one_by_one = {"micro_batch": 1, "padding_free": False}
     if case.workload in ("preamble", "random-32768"):
         return [one_by_one | {"checkpointing": kind} for kind in ("unsloth", True)]
-    fastest, together = one_by_one | {"checkpointing": False}, {"micro_batch": case.batch_size}
-    if case.workload == "logs":  # two at once don't fit without checkpointing
-        return [
-            fastest,
-            fastest | {"padding_free": True},
-            together | {"padding_free": True, "checkpointing": "unsloth"},
-        ]
-    return [fastest | together, fastest | together | {"padding_free": True}]
+    fastest = one_by_one | {"checkpointing": False}  # two logs at once don't fit without checkpointing
+    together = {"micro_batch": case.batch_size, "padding_free": True, "checkpointing": "unsloth"}
+    return [fastest, fastest | {"padding_free": True}, together]
 
 
 def _has_equal_lengths(case: Case) -> bool:

@@ -101,9 +101,9 @@ class BaseEngine(ABC):
     def _backward(self, pack: Pack, fast: bool, weights: Weights, seed: int) -> Callable[[], np.ndarray]:
         """As `forward_backward`. Dropout draws from `seed`. Off the fast path, `weights` is always an array."""
 
+    @abstractmethod
     def _traverse(self, plan: Plan, length: int, reference: bool) -> Traversal:
         """For one pack on the fast path, whose pieces have at most `length` ancestors."""
-        raise NotImplementedError
 
     @abstractmethod
     def _update(self, lr: float) -> float:
