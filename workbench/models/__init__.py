@@ -132,7 +132,8 @@ def _detours(section: dict[str, Any]) -> Iterator[tuple[str, str]]:
             yield key, f"its config names the weights {value}, which may be pickled"
         elif "_implementation" in key and "/" in str(value):
             yield key, f"its config asks for code from the Hub ({value})"
-        elif isinstance(value, dict):
+    for value in section.values():
+        if isinstance(value, dict):
             yield from _detours(value)
 
 
