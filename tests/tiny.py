@@ -48,6 +48,11 @@ FAMILIES = {
     "qwen2": ("qwen2", ROPE | {"tie_word_embeddings": True}),
     "qwen3": ("qwen3", ROPE | {"head_dim": 32}),
     "qwen3_moe": ("qwen3_moe", ROPE | EXPERTS | {"head_dim": 16, "num_experts": 4, "norm_topk_prob": True}),
+    "gemma2": (
+        "gemma2",
+        {"head_dim": 16, "query_pre_attn_scalar": 24, "sliding_window": 12}
+        | {"attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
+    ),
     "gemma3": (
         "gemma3_text",
         {

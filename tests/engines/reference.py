@@ -66,8 +66,10 @@ def library_model(engine, folder):
         for name, parameter in model.named_parameters():
             parameter.requires_grad_(is_trained(name, engine.config))
         return model
+    # transformers' default attention leaves a soft cap out.
+    eager = {"attn_implementation": "eager"} if engine.model_config.get("attn_logit_softcapping") else {}
     config = AutoConfig.for_model(**copy.deepcopy(engine.model_config))
-    base = maker.from_pretrained(engine.config.model, config=config, dtype=torch.float32)
+    base = maker.from_pretrained(engine.config.model, config=config, dtype=torch.float32, **eager)
     for name, weight in engine.base_weights():
         _place_of(base, name).copy_(torch.tensor(weight))
     return PeftModel.from_pretrained(base, folder, is_trainable=True).eval()

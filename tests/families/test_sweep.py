@@ -46,6 +46,7 @@ FURTHER = {
     },
     "deepseek_v2": {"rope_parameters": YARN},
     "exaone4": {"sliding_window_pattern": "LLLG", "layer_types": ["sliding_attention"] * 3 + ["full_attention"]},
+    "gpt_oss": {"rope_parameters": YARN},  # mlx-lm always rounds the ends of YaRN's ramp
     "gpt_neox": {"intermediate_size": 256},
     "falcon_h1": {"head_dim": 16},
     "glm": {"partial_rotary_factor": 0.5},

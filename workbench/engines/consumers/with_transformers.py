@@ -34,6 +34,9 @@ def score(
             trust_remote_code=False,
             use_safetensors=True,
             use_kernels=False,
+            attn_implementation="eager"
+            if family_of(described).attention_softcap
+            else None,  # the default leaves it out
         )
     if loading["missing_keys"]:  # transformers would go on with random weights
         raise ValueError(f"it finds no weight {min(loading['missing_keys'])}")

@@ -207,7 +207,11 @@ class _CachedAttention:
         grouped = queries.reshape(rows, count, heads, -1, size).transpose(1, 2).flatten(2, 3)
         bias = self._bias(layer.window, grouped.shape[2] // count, queries.dtype)
         visible = cache[..., : self._length, :]
-        out = functional.scaled_dot_product_attention(grouped, *visible, attn_mask=bias, scale=layer.scale)
+        if cap := layer.softcap:  # which no fused kernel applies
+            scores = cap * torch.tanh(grouped @ visible[0].mT * (layer.scale / cap))
+            out = (scores + bias).softmax(-1, dtype=torch.float32).to(queries.dtype) @ visible[1]
+        else:
+            out = functional.scaled_dot_product_attention(grouped, *visible, attn_mask=bias, scale=layer.scale)
         return out.unflatten(2, (count, -1)).transpose(1, 2).reshape(queries.shape)
 
     def recur(self, layer: Layer, x: Tensor) -> Tensor:

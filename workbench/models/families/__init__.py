@@ -3,6 +3,7 @@
 from workbench.models import text_config
 from workbench.models.families.deepseek_v3 import DeepseekV3
 from workbench.models.families.family import Config, Family
+from workbench.models.families.gemma2 import Gemma2
 from workbench.models.families.gemma3 import Gemma3
 from workbench.models.families.gemma4 import Gemma4, Gemma4Unified
 from workbench.models.families.general import General
@@ -22,6 +23,7 @@ from workbench.models.stored import StoredTensors
 # A family joins this list once its test against transformers passes on both engines.
 FAMILIES: list[type[Family]] = [
     DeepseekV3,
+    Gemma2,
     Gemma3,
     Gemma4,
     Gemma4Unified,

@@ -218,6 +218,11 @@ class Family:
         return self.text.get("final_logit_softcapping")
 
     @property
+    def attention_softcap(self) -> float | None:
+        """The same, on attention's scores."""
+        return None
+
+    @property
     def query_scaling(self) -> tuple[float, int] | None:
         """(beta, period): a query is multiplied by 1 + beta · log(1 + position // period)."""
         return None

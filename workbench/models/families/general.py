@@ -26,6 +26,7 @@ _LAYERS = {
     "gpt_bigcode": ("transformer.h", "transformer.h"),
     "gpt_neox": ("gpt_neox.layers", "model.h"),
     "exaone": ("model.layers", "transformer.h"),
+    "dbrx": ("transformer.blocks", "transformer.blocks"),
     "mamba": ("backbone.layers", "backbone.layers"),
     "mamba2": ("backbone.layers", "backbone.layers"),
     "falcon_mamba": ("backbone.layers", "backbone.layers"),
@@ -49,7 +50,7 @@ _EXPERT_LAYOUTS: dict[str, ExpertLayout] = {
     "gpt_oss": "interleaved",
 }
 _WINDOW_IN_EVERY_LAYER = ("mixtral", "phimoe", "starcoder2")
-_TIED_BY_DEFAULT = ("gpt2", "gpt_bigcode", "gemma", "gemma2", "cohere", "cohere2", "starcoder2")
+_TIED_BY_DEFAULT = ("gpt2", "gpt_bigcode", "gemma", "cohere", "cohere2", "starcoder2")
 # Config keys of layers that tree attention can't stand in for: recurrences, and attention to other tokens or by other
 # scores than a causal window and a dot product give.
 _NOT_PLAIN_ATTENTION = (
@@ -59,7 +60,7 @@ _NOT_PLAIN_ATTENTION = (
 # Where the library's layers have an attention of their own making. The sweep in tests/families finds them.
 _NOT_PACKED_ON = {
     "torch": ("longcat_flash",),
-    "mlx": ("gemma2", "glm4_moe_lite", "gpt_bigcode", "gpt_oss"),
+    "mlx": ("glm4_moe_lite", "gpt_bigcode"),
 }
 _MLP_WORDS = ("mlp", "feed_forward", "ffn", "moe", "expert", "fc1", "fc2")
 
@@ -75,7 +76,7 @@ class General(Family):
         self.renamed = _RENAMED.get(self.model_type, {})
         self.expert_layout = _EXPERT_LAYOUTS.get(self.model_type, "numbered")
         self.linear_weights_transposed = self.model_type in ("gpt2", "openai-gpt")
-        self.mlx_ignores_window = self.model_type in (*_WINDOW_IN_EVERY_LAYER, "gemma2", "qwen2_moe")
+        self.mlx_ignores_window = self.model_type in (*_WINDOW_IN_EVERY_LAYER, "qwen2_moe")
         self.mlx_ignores_partial_rotary = self.model_type == "glm"
 
     @property

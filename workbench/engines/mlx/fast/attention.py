@@ -12,7 +12,7 @@ import mlx.core as mx
 from workbench.engines.memory import Plan
 from workbench.engines.mlx import device
 from workbench.engines.mlx.fast.layout import Block, Layout, assemble, bucket_unit, pad_rows, round_up, stack_roots
-from workbench.engines.mlx.fast.tiled_attention import Tile, TiledBackward, TiledForward
+from workbench.engines.mlx.fast.tiled_attention import Scoring, Tile, TiledBackward, TiledForward
 
 # Queries in one call of the fused kernel. macOS ends a command buffer that runs for too long.
 FUSED_BLOCK = {"metal": 2048, "cuda": 16384}
@@ -32,9 +32,10 @@ class TreeAttention:
     that the pieces below have gathered for them.
     """
 
-    def __init__(self, scale: float, window: int | None, plan: Plan, pace: device.Pacer, fused: bool) -> None:
+    def __init__(self, scoring: Scoring, window: int | None, plan: Plan, pace: device.Pacer, fused: bool) -> None:
         """Without `fused`, every block is tiled."""
-        self._scale, self._window, self._pace, self._may_fuse = scale, window, pace, fused
+        self._scoring, self._window, self._pace = scoring, window, pace
+        self._may_fuse = fused and not scoring.softcap and scoring.sinks is None
         self._block_size, self._tile_size = plan.config.block_size, plan.block_size
         if device.KIND == "cpu" and not plan.config.block_size:
             self._tile_size = 64  # the scores above a tile's diagonal are computed too, so small tiles waste less
@@ -55,7 +56,7 @@ class TreeAttention:
                 saved.append(None)
                 self._pace.after(_fused_share(block, spans), outputs)
                 continue
-            attention = TiledForward(queries[block.rows], self._scale, keys_values[0].shape[1])
+            attention = TiledForward(queries[block.rows], self._scoring, keys_values[0].shape[1])
             for tile, tile_spans in self._tiles(block, spans):
                 attention.add(tile, *path.take(tile_spans))
                 self._pace.after(tile.scores / PENDING_TILED, outputs, attention.sums)
@@ -94,7 +95,7 @@ class TreeAttention:
                 del grad_spans
                 self._pace.after(_fused_share(block, spans), grad_queries, grad_path.arrays)
                 continue
-            attention = TiledBackward(queries[rows], self._scale, output[rows], logsumexp, grad_output[rows])
+            attention = TiledBackward(queries[rows], self._scoring, output[rows], logsumexp, grad_output[rows])
             for tile, tile_spans in self._tiles(block, spans):
                 grad_path.add(tile_spans, attention.add(tile, *path.take(tile_spans)))
                 self._pace.after(tile.scores / PENDING_TILED, grad_queries, attention.sums, grad_path.arrays)
@@ -170,7 +171,7 @@ class TreeAttention:
         padded = pad_rows(queries, before, after), pad_rows(keys, 0, after), pad_rows(values, 0, after)
         output = mx.fast.scaled_dot_product_attention(
             *(rows.swapaxes(0, 1)[None] for rows in padded),
-            scale=self._scale,
+            scale=self._scoring.scale,
             mask="causal",
             window_size=self._window if self._window and self._window < len(keys) else -1,
         )

@@ -27,6 +27,8 @@ class Layer:
     kind: LayerKind
     window: int | None = None
     scale = 1.0  # of attention's scores
+    softcap: float | None = None  # on attention's scores
+    sinks: mx.array | None = None  # for each head, a score that takes part in the softmax and has no value
     project_parameters: list[Parameter]
     finish_parameters: list[Parameter]
     signature: Hashable  # with the parameters' shapes, all that a compiled trace depends on
@@ -101,7 +103,7 @@ class AttentionLayer(TunedLayer):
 
     def __init__(self, model: nn.Module, architecture: Architecture, index: int, tape: Tape) -> None:
         super().__init__(model, architecture, index, tape)
-        self.scale = self.mixing_module.scale
+        self.scale, self.softcap = self.mixing_module.scale, self._family.attention_softcap
         self.rope = self.mixing_module.rope if self._family.has_rotary(index) else None
 
     def _project(self, x: mx.array, *constants: mx.array) -> list[mx.array]:

@@ -94,10 +94,10 @@ class LibraryLayer(Layer):
             raise NotImplementedError("a layer takes further arrays from its model")
         with attention_replaced_by(attend):
             out = call(x, *positional, **named)
-        if len(calls) != 1 or not isinstance(calls[0].get("mask"), _Window) or calls[0].get("sinks") is not None:
+        if len(calls) != 1 or not isinstance(calls[0].get("mask"), _Window):
             raise NotImplementedError("a layer doesn't attend by a plain call of MLX's attention")
         self._call, self.scale, self.window = call_at, calls[0]["scale"], calls[0]["mask"].size
-        self.kind = "sliding" if self.window else "full"
+        self.kind, self.sinks = "sliding" if self.window else "full", calls[0].get("sinks")
         return out
 
 

@@ -15,6 +15,17 @@ import mlx.core as mx
 from workbench.engines.mlx.fast.kernels import elementwise, exp
 
 
+class Scoring(NamedTuple):
+    """How a layer's products of queries and keys become its weights."""
+
+    scale: float
+    softcap: float | None = None  # S = cap · tanh(q kᵀ / cap)
+    sinks: mx.array | None = None  # (heads,): the score of one more key, whose value is zero
+
+    def capped(self, scores: mx.array) -> mx.array:
+        return self.softcap * mx.tanh(scores / self.softcap) if self.softcap else scores
+
+
 class Tile(NamedTuple):
     queries: int
     keys: int
@@ -39,12 +50,13 @@ class Tile(NamedTuple):
 class TiledForward:
     """A running softmax. The first tile must hold the queries' own keys, so that every maximum is finite."""
 
-    def __init__(self, queries: mx.array, scale: float, key_heads: int) -> None:
-        self._count, self._queries = len(queries), _grouped(queries * scale, key_heads)
+    def __init__(self, queries: mx.array, scoring: Scoring, key_heads: int) -> None:
+        self._count, self._scoring = len(queries), scoring
+        self._queries = _grouped(queries * scoring.scale, key_heads)
         self.sums: list[mx.array] = []  # so far: max(S), Σ exp(S − max) and Σ exp(S − max) v
 
     def add(self, tile: Tile, keys: mx.array, values: mx.array) -> None:
-        scores = tile.masked(self._queries @ keys.transpose(1, 2, 0))
+        scores = tile.masked(self._scoring.capped(self._queries @ keys.transpose(1, 2, 0)))
         maximum = scores.max(-1, keepdims=True).astype(mx.float32)
         if self.sums:
             maximum = mx.maximum(maximum, self.sums[0])
@@ -60,6 +72,12 @@ class TiledForward:
     def result(self) -> tuple[mx.array, mx.array]:
         """The output, and the logsumexp: (key heads, group · queries, 1)."""
         maximum, total, output = self.sums
+        if self._scoring.sinks is not None:
+            sinks = mx.repeat(self._scoring.sinks.astype(mx.float32), self._count).reshape(maximum.shape)
+            logsumexp = mx.logaddexp(maximum + mx.log(total), sinks)
+            return _ungrouped(
+                (output * mx.exp(maximum - logsumexp)).astype(self._queries.dtype), self._count
+            ), logsumexp
         return _ungrouped((output / total).astype(self._queries.dtype), self._count), maximum + mx.log(total)
 
 
@@ -71,19 +89,24 @@ class TiledBackward:
     """
 
     def __init__(
-        self, queries: mx.array, scale: float, output: mx.array, logsumexp: mx.array, grad_output: mx.array
+        self, queries: mx.array, scoring: Scoring, output: mx.array, logsumexp: mx.array, grad_output: mx.array
     ) -> None:
         key_heads = len(logsumexp)
-        self._count, self._scale, self._logsumexp = len(queries), scale, logsumexp
-        self._queries, self._grad_output = _grouped(queries * scale, key_heads), _grouped(grad_output, key_heads)
+        self._count, self._scoring, self._logsumexp = len(queries), scoring, logsumexp
+        self._queries, self._grad_output = (
+            _grouped(queries * scoring.scale, key_heads),
+            _grouped(grad_output, key_heads),
+        )
         self._mean = _grouped((grad_output.astype(mx.float32) * output).sum(-1, keepdims=True), key_heads)
         self.sums = mx.array(0.0)  # grad_S k so far, in float32
 
     def add(self, tile: Tile, keys: mx.array, values: mx.array) -> list[mx.array]:
         """Returns the gradients of the tile's keys and values."""
-        scores = tile.masked(self._queries @ keys.transpose(1, 2, 0))
+        scores = self._scoring.capped(self._queries @ keys.transpose(1, 2, 0))
         grad_weights = self._grad_output @ values.transpose(1, 2, 0)
-        weights, grad_scores = _softmax_gradient(scores, self._logsumexp, grad_weights, self._mean)
+        weights, grad_scores = _softmax_gradient(tile.masked(scores), self._logsumexp, grad_weights, self._mean)
+        if self._scoring.softcap:  # d tanh = 1 − tanh²
+            grad_scores = grad_scores * (1 - (scores / self._scoring.softcap).square())
         self.sums = self.sums + grad_scores @ keys.swapaxes(0, 1)
         grad_keys = grad_scores.swapaxes(1, 2) @ self._queries
         grad_values = weights.swapaxes(1, 2) @ self._grad_output
@@ -91,7 +114,7 @@ class TiledBackward:
 
     def result(self) -> mx.array:
         """The gradient of the queries."""
-        return _ungrouped((self.sums * self._scale).astype(self._queries.dtype), self._count)
+        return _ungrouped((self.sums * self._scoring.scale).astype(self._queries.dtype), self._count)
 
 
 @elementwise

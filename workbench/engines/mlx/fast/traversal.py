@@ -30,6 +30,7 @@ from workbench.engines.mlx.fast.linear_attention import RECURRENCES, TreeRecurre
 from workbench.engines.mlx.fast.parts import ModelParts
 from workbench.engines.mlx.fast.stages import Arrays, Call, Stage
 from workbench.engines.mlx.fast.tape import Tape
+from workbench.engines.mlx.fast.tiled_attention import Scoring
 from workbench.engines.mlx.images import EncodedImages
 from workbench.engines.mlx.model.parameters import differentiate
 from workbench.engines.mlx.optimizer import Optimizer
@@ -66,7 +67,9 @@ class StagedModel:
         if layer.recurrent:
             recurrence = RECURRENCES[layer.kind](layer.mixing_module, self.compiled, self.fused)
             return TreeRecurrence(recurrence, plan, pace)
-        return TreeAttention(layer.scale, layer.window, plan, pace, self.fused)
+        if layer.sinks is not None and any(name.endswith(".sinks") for name in self.optimizer.parameters):
+            raise NotImplementedError("tree attention gives no gradient for sinks")
+        return TreeAttention(Scoring(layer.scale, layer.softcap, layer.sinks), layer.window, plan, pace, self.fused)
 
 
 class Traversal:

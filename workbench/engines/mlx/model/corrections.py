@@ -92,7 +92,9 @@ def correct(model: nn.Module, architecture: Architecture) -> None:
             layer.self_attn.rope = rope
         if family.mlx_ignores_partial_rotary:
             layer.self_attn.rope.dims = int(shape.head_size * text.get("partial_rotary_factor", 0.5))
-        if shape.kind == "sliding" and family.mlx_ignores_window:
+        if family.attention_softcap:
+            wrap_call(layer.self_attn, _with_mask_for_own_scores(shape.window, shape.key_heads < family.heads))
+        elif shape.kind == "sliding" and family.mlx_ignores_window:
             wrap_call(layer.self_attn, _within_window(layer.self_attn, shape.window))
     if family.mlx_rounds_embedding_scale:
         ratio = family.embedding_scale / mx.array(family.embedding_scale, mx.bfloat16).item()
@@ -128,13 +130,22 @@ def wrapped(module: nn.Module, wrapper: Callable[..., Any]) -> Iterator[None]:
         object.__setattr__(module, "__class__", base)
 
 
+def _with_mask_for_own_scores(window: int | None, grouped: bool) -> Callable[..., mx.array]:
+    """Gemma 2 computes its scores itself. It knows no window, and a batch's mask lacks its axis for grouped queries."""
+
+    def attend(call: Callable[..., mx.array], x: mx.array, mask: Any = None, cache: Any = None) -> mx.array:
+        mask = create_attention_mask(x, cache, window_size=window, return_array=True)
+        return call(x, mask[:, None] if grouped and mask is not None and mask.ndim == 4 else mask, cache)
+
+    return attend
+
+
 def _within_window(attention: nn.Module, window: int | None) -> Callable[..., mx.array]:
     signature = inspect.signature(attention.__call__)
 
     def attend(call: Callable[..., mx.array], x: mx.array, *arguments: Any, **options: Any) -> mx.array:
         given = signature.bind(x, *arguments, **options).arguments
-        as_array = isinstance(given.get("mask"), mx.array)  # Gemma 2 computes its own scores, and takes no other
-        mask = create_attention_mask(x, given.get("cache"), window_size=window, return_array=as_array)
+        mask = create_attention_mask(x, given.get("cache"), window_size=window)
         return call(**given | {"mask": mask})
 
     return attend

@@ -129,7 +129,8 @@ class AttentionLayer(TunedLayer):
     def __init__(self, module: nn.Module, architecture: Architecture, index: int, adapters: Adapters | None) -> None:
         super().__init__(module, architecture, index, adapters)
         names = self._family.modules
-        self.scale = self.mixing_module.scaling
+        self.scale, self.softcap = self.mixing_module.scaling, self._family.attention_softcap
+        self.replayable = self.replayable and not self.softcap  # which only the portable tiles apply
         self._qkv = self._projection(self.mixing_module, [name for name in names.qkv if name in self._shape.attention])
 
     def _mix_tokens(self, x: Tensor, context: Context) -> Tensor:

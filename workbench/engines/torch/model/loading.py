@@ -78,7 +78,7 @@ def _load(config: EngineConfig, folder: Path, architecture: Architecture, device
     auto_class = known_class or transformers.AutoModelForCausalLM
     settings = config_class.from_dict(copy.deepcopy(family.config))
     options = {"config": settings, "dtype": dtype, "trust_remote_code": not known_class}
-    if family.text.get("attn_logit_softcapping") and family.path != "tuned":  # which the default attention leaves out
+    if family.attention_softcap:  # which the default attention leaves out
         options["attn_implementation"] = "eager"
     if config.from_scratch:
         torch.manual_seed(config.seed)
