@@ -9,11 +9,13 @@ import pytest
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from tests.export.conftest import CALL, QUESTIONS, REPLY, TOOL, chat, needs
+from tests.families.layouts import as_published
 from tests.tiny import SPECIAL, TAGS, VOCABULARY, WORDS, make_model, make_tokenizer, stock_template
 from workbench.data.render import Renderer
 from workbench.engines import load_for_inference
 from workbench.engines.protocol import Sampling
 from workbench.errors import InputError
+from workbench.export.formats.gguf import vocabulary
 from workbench.export.formats.gguf.modelfile import prompt_text, write_modelfile
 from workbench.export.record import ExportConfig
 from workbench.export.verification import verify
@@ -193,6 +195,57 @@ def test_a_template_that_ollama_cannot_have_is_reported(tmp_path):
     assert "tool calls can't be translated" in notice
 
 
-def test_other_architectures_are_refused_with_a_way_out(trained):
-    with pytest.raises(InputError, match=r"not written for phi3.*convert_hf_to_gguf"):
-        export(trained("phi3"), GGUF)
+LONG_ROPE = {"rope_type": "longrope", "rope_theta": 500.0, "short_factor": [1.5] * 6, "long_factor": [4.0] * 6}
+MIXTURE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 64}
+
+
+@needs("llama-server")
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen3_5_vl", {}),
+        ("gemma3", {}),
+        ("gemma4", {}),
+        ("lfm2", {}),
+        ("smollm3", {"num_hidden_layers": 4, "no_rope_layer_interval": 4}),
+        ("phi3", {"rope_parameters": LONG_ROPE | {"partial_rotary_factor": 0.75}}),
+        pytest.param("gemma4", MIXTURE, marks=pytest.mark.thorough, id="gemma4-experts"),
+        pytest.param("gemma4_unified", {}, marks=pytest.mark.thorough),
+        pytest.param("granite", {}, marks=pytest.mark.thorough),
+    ],
+)
+def test_todays_families_as_they_are_published(trained, llama_cpp_alone, tmp_path, family, changes):
+    model = as_published(tmp_path / "model", family, **changes)
+    assert_close(export(trained(model=model, steps=2), GGUF))
+
+
+def test_a_way_of_splitting_is_known_however_it_is_spelt():
+    from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
+
+    def name(pattern, **model):
+        return vocabulary._splitter({"pre_tokenizer": {"type": "Split", "pattern": {"Regex": pattern}}, "model": model})
+
+    respelt = (
+        r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]|\s+(?!\S)|\s+"
+    )
+    assert [name(PRETOKENIZE_REGEX), name(respelt), name(respelt, ignore_merges=True)] == [
+        "qwen35",
+        "dbrx",
+        "llama-bpe",
+    ]
+    assert name(r"\w+") is None
+    assert all(name(pattern, ignore_merges=True) == known for known, pattern in vocabulary._PATTERNS.items())
+
+
+def test_other_architectures_go_to_llama_cpps_converter_where_it_is_installed(trained, tmp_path, monkeypatch):
+    """The stand-in writes what it was given. llama.cpp's packages don't hold the converter."""
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(InputError, match=r"starcoder2 only by llama.cpp's converter.*convert_hf_to_gguf"):
+        export(trained("starcoder2"), GGUF)
+    (script := tmp_path / "convert_hf_to_gguf.py").write_text(
+        "import json, os, sys\njson.dump([os.listdir(sys.argv[1]), sys.argv[4:6]], open(sys.argv[3], 'w'))"
+    )
+    script.chmod(0o755)
+    result = export(trained("starcoder2"), ExportConfig(format="gguf", precision="q8_0", verify=False))
+    files, options = json.loads((result.folder / "model.gguf").read_text())
+    assert {"config.json", "model.safetensors", "tokenizer.json"} <= set(files) and options == ["--outtype", "q8_0"]

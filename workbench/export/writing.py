@@ -31,6 +31,7 @@ from workbench.export.verification.verify import verify
 from workbench.machine import this_machine
 from workbench.macos import is_empty, without_finder_files
 from workbench.models import DEFAULT_LENGTH, context_length, length_limit, model_config
+from workbench.models.rope import long_rope_threshold
 from workbench.models.support import default_format, export_obstacles
 from workbench.progress import OnProgress, Progress, ignore
 from workbench.runs.queue.device_lock import device_is_held, holding_device
@@ -96,7 +97,7 @@ def _resolve(tuned: Tuned, config: ExportConfig) -> tuple[str, str]:
         raise InputError("--precision", f"{format} is not written in {config.precision}", f"Choose from {allowed}.")
     if config.precision.startswith("mlx") and "mlx" not in this_machine().engines:
         raise InputError("--precision", f"{config.precision} needs MLX", "Install the extra `mlx`, or drop it.")
-    if format == "gguf" and tuned.renderer.sees:
+    if format == "gguf" and tuned.needs_vision:
         raise InputError("--format", "GGUF is not written for a model that takes images", CONVERT_ELSEWHERE)
     if for_mlx(format, config.precision) and tuned.needs_vision:
         where = "--format" if format == "mlx" else "--precision"
@@ -121,7 +122,7 @@ def _write(tuned: Tuned, export: Export) -> list[str]:
         write_gguf(tuned, folder, export.precision)
         # Ollama cuts a longer conversation without a word, and takes the memory for all of this at once.
         context = max(length_limit(tuned.settings), min(context_length(tuned.config) or DEFAULT_LENGTH, DEFAULT_LENGTH))
-        return write_modelfile(tuned.renderer, folder, context)
+        return write_modelfile(tuned.renderer, folder, context) + list(_gguf_notices(tuned))
     if export.format == "merged":
         write_merged(tuned, folder, export.precision)
         code_files = without_finder_files(tuned.weights_folder.glob("*.py"))
@@ -135,6 +136,16 @@ def _write(tuned: Tuned, export: Export) -> list[str]:
         shutil.copyfile(generation, folder / generation.name)
     tuned.renderer.save(folder)
     return list(_notices(tuned, export))
+
+
+def _gguf_notices(tuned: Tuned) -> Iterator[str]:
+    if tuned.family.nested:
+        yield "This is the language model alone, which takes no images."
+    if threshold := long_rope_threshold(tuned.config):
+        yield (
+            f"With a context of more than {threshold:,} tokens, llama.cpp gives short prompts too the rotary positions "
+            "of long ones. To get those of training for short prompts, set no more than that."
+        )
 
 
 def _notices(tuned: Tuned, export: Export) -> Iterator[str]:

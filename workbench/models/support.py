@@ -1,6 +1,7 @@
 """What a model will get here, known before its weights are downloaded: an engine, a speed and some exports."""
 
 import importlib.util
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from workbench.models.rope import long_rope_threshold
 from workbench.models.stored import is_language, quantization
 from workbench.models.suggested import four_bit_copy
 
+GGUF_CONVERTER = "convert_hf_to_gguf.py"  # llama.cpp's, for the families that have no layout here
 WRITERS = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")  # endings of transformers' classes that write text
 # The engines that train on a checkpoint, by its `quant_method`.
 _READERS: dict[str, tuple[str, ...]] = {
@@ -142,10 +144,11 @@ def export_obstacles(architecture: Architecture, method: str) -> dict[str, str]:
         obstacles["mlx"] = f"mlx-lm misreads this base model's {quantized_by} weights"
     if architecture.vision and architecture.vision.tiled:
         obstacles["mlx"] = "mlx-lm can't load a model with its images"
+        obstacles["gguf"] = "GGUF is not written for a model with its images"
     if method == "full":
         obstacles |= dict.fromkeys(("peft", "mlx"), "full fine-tuning leaves no adapter")
-    if not family.gguf_architecture or family.path != "tuned" or architecture.vision:
-        obstacles["gguf"] = "GGUF is not written for this model"
+    if not (family.has_gguf_layout or shutil.which(GGUF_CONVERTER)):
+        obstacles["gguf"] = "llama.cpp's converter is not installed"
     return obstacles
 
 

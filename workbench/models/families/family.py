@@ -113,6 +113,11 @@ class Family:
     def path(self) -> TrainingPath:
         return "tuned"
 
+    @property
+    def has_gguf_layout(self) -> bool:
+        """Whether GGUF is written here, and not by llama.cpp's converter."""
+        return bool(self.gguf_architecture) and self.path == "tuned"
+
     def path_on(self, engine: str) -> TrainingPath:
         """`path`, unless this engine's library is known to write the layers so that they can't be packed."""
         return self.path

@@ -18,6 +18,7 @@ class Gemma3(Family):
         "tie_word_embeddings": True,
     }
     text_class = "Gemma3ForCausalLM"
+    gguf_architecture: ClassVar[str | None] = "gemma3"
 
     modules = Modules(
         query_key_norms=("q_norm", "k_norm"),

@@ -21,7 +21,7 @@ class Gemma4(Gemma3):
         "hidden_size_per_layer_input": 256,
     }
     text_class = "Gemma4ForCausalLM"
-    gguf_architecture = None
+    gguf_architecture = "gemma4"
 
     norms_add_one = False
     expert_layout = "stacked"

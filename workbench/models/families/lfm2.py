@@ -17,6 +17,7 @@ class Lfm2(Family):
         "tie_word_embeddings": True,
     }
     text_class = "Lfm2ForCausalLM"
+    gguf_architecture = "lfm2"
 
     modules = Modules(
         attention_out="out_proj",

@@ -11,6 +11,6 @@ class Phi3(Mistral):
     model_types = ("phi3",)
     defaults: ClassVar[Config] = {}
     text_class = "Phi3ForCausalLM"
-    gguf_architecture = None
+    gguf_architecture = "phi3"
     modules = Modules(qkv=("qkv_proj",), gate_up=("gate_up_proj",))
     mlx_refuses_rotary_scaling = True

@@ -11,6 +11,7 @@ class Qwen35(Family):
     model_types = ("qwen3_5_text", "qwen3_5")
     defaults: ClassVar[Config] = {"full_attention_interval": 4, "linear_conv_kernel_dim": 4}
     text_class = "Qwen3_5ForCausalLM"
+    gguf_architecture: ClassVar[str | None] = "qwen35"
 
     modules = Modules(query_key_norms=("q_norm", "k_norm"))
     gated_queries = True
@@ -62,6 +63,7 @@ class Qwen35Moe(Qwen35):
     title = "Qwen3.5-MoE"
     model_types = ("qwen3_5_moe_text", "qwen3_5_moe")
     text_class = "Qwen3_5MoeForCausalLM"
+    gguf_architecture = None
     expert_layout = "stacked"
 
     def feed_forward(self, index: int) -> FeedForward:

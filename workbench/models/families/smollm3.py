@@ -10,6 +10,7 @@ class SmolLm3(Family):
     model_types = ("smollm3",)
     defaults: ClassVar[Config] = {"no_rope_layer_interval": 4, "tie_word_embeddings": True}
     text_class = "SmolLM3ForCausalLM"
+    gguf_architecture = "smollm3"
 
     def has_rotary(self, index: int) -> bool:
         if listed := self.text.get("no_rope_layers"):

@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 import gguf
+from tokenizers import Regex, pre_tokenizers
 
 from workbench.data.render import Renderer
 from workbench.errors import InputError
@@ -14,22 +15,33 @@ from workbench.storage import read_json_object
 CONVERT_ELSEWHERE = "Export with --format merged, and convert that with llama.cpp's convert_hf_to_gguf.py."
 _CONTRACTIONS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
 _REST = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_CAPITALS, _SMALL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_BY_CASE = "|".join(
+    rf"[^\r\n\p{{L}}\p{{N}}]?{word}(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    for word in (f"{_CAPITALS}*{_SMALL}+", f"{_CAPITALS}+{_SMALL}*")
+)
 # llama.cpp has its ways of splitting text built in, each under a name.
-_SPLITTERS = {
-    (rf"{_CONTRACTIONS}|\p{{N}}|{_REST}",): "qwen2",
-    (rf"{_CONTRACTIONS}|\p{{N}}{{1,3}}|{_REST}",): "llama-bpe",
-    ("Digits", "ByteLevel"): "smollm",
-    ("ByteLevel",): "gpt-2",
+_PATTERNS = {
+    "qwen2": rf"{_CONTRACTIONS}|\p{{N}}|{_REST}",
+    "qwen35": rf"{_CONTRACTIONS}|\p{{N}}|{_REST}".replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"[^\s", r"[^\p{M}\s"),
+    "llama-bpe": rf"{_CONTRACTIONS}|\p{{N}}{{1,3}}|{_REST}",
+    "gpt-4o": rf"{_BY_CASE}|\p{{N}}{{1,3}}|{_REST}".replace(r"+[\r\n]*", r"+[\r\n/]*"),
 }
+_STEPS = {("Digits", "ByteLevel"): "smollm", ("ByteLevel",): "gpt-2"}
+# Publishers spell the same pattern in many ways, so a pattern is known by what it makes of this.
+_PROBE = (
+    "It's I'LL camelCase HTTPServer 1234567 ٣٤٥ cafe\u0301s नमस्ते 日本語のテキスト a_b!?\n//x.\r\n\n  y \t z  \n 🙂 $1  "
+)
+_QUESTION = [{"role": "user", "content": "a"}]
 # llama.cpp and Ollama leave control tokens out of a reply, but whoever reads the reply needs these.
-_VISIBLE = re.compile(r"tool|think|function|python_tag", re.IGNORECASE)
+_VISIBLE = re.compile(r'tool|think|function|python_tag|channel|<\|"\|>', re.IGNORECASE)
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, tuned: Tuned, size: int) -> None:
     renderer, tokenizer = tuned.renderer, tuned.renderer.tokenizer
     description = json.loads(tokenizer.to_str())
     model = description["model"]
-    splitter = _SPLITTERS.get(_splitting_steps(description["pre_tokenizer"]))
+    splitter = _splitter(description)
     if model["type"] != "BPE" or not (splitter or model.get("byte_fallback")):
         raise InputError("--format", "this model's kind of tokenizer can't be written to GGUF", CONVERT_ELSEWHERE)
 
@@ -69,13 +81,38 @@ def add_vocabulary(writer: gguf.GGUFWriter, tuned: Tuned, size: int) -> None:
     writer.add_add_bos_token(bool(added_start(renderer)))
     writer.add_add_eos_token(False)
     # For a tokenizer without a start token, llama.cpp would make one up.
-    writer.add_chat_template(("" if "bos_token" in named else "{%- set bos_token = '' -%}") + renderer.template)
+    opening = "" if "bos_token" in named else "{%- set bos_token = '' -%}"
+    # llama.cpp asks every template to think. One that thinks only on request must stay as it was in training.
+    if renderer.variant("auto", {"enable_thinking": True}).prompt(_QUESTION) != renderer.prompt(_QUESTION):
+        opening += "{%- set enable_thinking = false -%}"
+    writer.add_chat_template(opening + renderer.template)
 
 
 def added_start(renderer: Renderer) -> str:
     """The token that llama.cpp is told to put before every prompt, so that a template must leave it out; or ""."""
-    first = renderer.prompt([{"role": "user", "content": "a"}])[:1]
+    first = renderer.prompt(_QUESTION)[:1]
     return renderer.decode(first) if first == list(renderer.document_start) else ""
+
+
+def model_name(tuned: Tuned) -> str:
+    """The run's. llama.cpp strips the spaces after special tokens if the name says Phi-3, whose tokenizer does so."""
+    added = tuned.renderer.tokenizer.get_added_tokens_decoder().values()
+    name = re.sub(r"(?i)(phi)-?3", r"\1_3", tuned.run.name)
+    return f"{name} (phi3)" if any(token.rstrip and token.content == "</s>" for token in added) else name
+
+
+def _splitter(description: dict[str, Any]) -> str | None:
+    """llama.cpp's name for the way in which this tokenizer splits text before it merges."""
+    steps = _splitting_steps(description["pre_tokenizer"])
+    if len(steps) != 1 or not steps[0] or steps in _STEPS:
+        return _STEPS.get(steps)
+
+    def split(pattern: str) -> list[Any]:
+        return pre_tokenizers.Split(Regex(pattern), "isolated").pre_tokenize_str(_PROBE)
+
+    name = next((name for name, pattern in _PATTERNS.items() if split(pattern) == split(steps[0])), None)
+    # Under Llama's name, a word that is in the vocabulary skips the merges.
+    return "dbrx" if name == "llama-bpe" and not description["model"].get("ignore_merges") else name
 
 
 def _splitting_steps(step: dict[str, Any] | None) -> tuple[str, ...]:
