@@ -22,9 +22,9 @@ GPU_ROWS: list[Row] = [
     (Case("mlx", "qwen-7b", "random-32768", timed=1, batch_size=1), [SMALLEST], None),
     (Case("mlx", "qwen3.5-4b", "random-65536", timed=1, batch_size=1), [SMALLEST], None),
 ]
-# Passes of 1,024 tokens, so that the preamble is shared from piece to piece, as on a small machine.
+# Passes of 512 tokens, so that the preamble is shared from piece to piece, as on a small machine.
 CPU_ROWS: list[Row] = [
-    (Case(engine, "smollm2", "short-preamble", warm_up=0, timed=1), [{}, {"pack_tokens": 1024}], {})
+    (Case(engine, "smollm2", "short-preamble", warm_up=0, timed=1), [{}, {"pack_tokens": 512}], {})
     for engine in ("torch", "mlx")
 ]
 

@@ -17,7 +17,7 @@ FILES = {
 }
 # Logs lack the system prompt and tools that an agent really sends. These put so many shared, untrained tokens before
 # the last so many of each long sequence of the logs.
-PREAMBLES = {"preamble": (20_000, 4096), "short-preamble": (1536, 256)}
+PREAMBLES = {"preamble": (20_000, 4096), "short-preamble": (768, 128)}
 
 
 def tokenize(name: str, data: Path, folder: Path) -> None:
