@@ -14,8 +14,11 @@ from tabs.components.pickers import data_choices, model_picker
 from tabs.components.presets import for_objective
 from tabs.components.results import Result
 from tabs.data import views as data_views
-from tabs.data.sources import IN_TURN, NewSource, Reading, instead
+from tabs.data.reading import Reading
+from tabs.data.sources import IN_TURN, NewSource, instead
+from workbench.config import mix
 from workbench.config.data import DataConfig
+from workbench.data.inspection.choices import Choices
 from workbench.data.inspection.report import Report
 from workbench.data.sources import library
 from workbench.errors import Failure, InputError
@@ -25,7 +28,12 @@ from workbench.training.objectives import OBJECTIVES, objective_for
 
 _SAMPLE = "pirate-chat"
 _START = "Choose a sample or bring your own data: conversations, questions and answers, agent logs, images or text."
-_MAP_THEM = "Say what each column holds under “Columns”."
+_COLUMN_ADVICE = {
+    "--columns ignore=": "To train without it, add it to “Columns to ignore” under “Columns”.",
+    "alone, give --columns text=": "To train on the text alone, choose the “Text column” under “Columns”.",
+    "--columns prompt=prompt": "Under “Columns”, choose the “Response column”; for rewards, the “Prompt column” alone.",
+    "--columns": "Say what each column holds under “Columns”.",
+}
 _OPEN_ROW = """element.addEventListener('click', event => {
     const link = event.target.closest('[data-row]');
     if (!link) return;
@@ -73,7 +81,7 @@ class _DataTab:
         with gr.Accordion("Cleaning, mixing and validation", open=False):
             form.add("dedupe", "redact", "skip_bad_rows", "data_weights", "val_fraction", "val_data", "seed")
         with gr.Accordion("Reading", open=False):
-            form.add("subset", "split", "encoding", "columns", "fetch_images")
+            form.add("subset", "split", "encoding", "columns", "source_options", "fetch_images")
         with gr.Accordion("Keep or remove a dataset", open=False):
             info = "Keeps a copy of the rows as they are read now: mapped, filtered and cleaned."
             self.name = gr.Textbox(label="Name for the copy", info=info, max_lines=1)
@@ -118,9 +126,9 @@ class _DataTab:
         page.on_open(self.opened, fields, changed)
         notices.on_fix([self.job.status, self.row, self.findings], self.apply, fields, changed, **IN_TURN)
         edits = [event for field in form.widgets for event in _edits(field)]
-        gr.on(edits, self.edit, [*fields, *form.widgets], [page.settings, self.asked], **IN_TURN)
+        gr.on(edits, handler(self.edit), [*fields, *form.widgets], changed, **IN_TURN)
         self.new_source.wire(self.apply, fields, changed)
-        self.reading.wire(self.apply, fields, changed)
+        self.reading.wire(self.apply, self.asked, fields, changed)
         for button, changes in (
             (self.sample, instead(_SAMPLE)),
             (self.skip, {"skip_bad_rows": True}),
@@ -169,7 +177,12 @@ class _DataTab:
         return {self.page.settings: settings | values, self.asked: values}
 
     def edit(self, event: gr.EventData, settings: Values, asked: Values, running: list[Subprocess], *shown: Any) -> Any:
-        return self.ask(self.form.edited(event, shown), settings, asked, running)
+        changes = self.form.edited(event, shown)
+        if "data" not in changes or not asked or list(changes["data"]) == list(asked["data"]):
+            return self.ask(changes, settings, asked, running)
+        defaults = {name: setting.default for name, setting in self.form.settings.items()}
+        options = mix.rechosen(asked, list(changes["data"]), defaults)
+        return self.form.updates(options) | self.ask(changes | options, settings, asked, running)
 
     def apply(self, changes: Values, settings: Values, asked: Values, running: list[Subprocess]) -> dict[Any, Any]:
         """Changes that the fields must show too."""
@@ -198,22 +211,24 @@ class _DataTab:
         updates: dict[Any, Any] = dict.fromkeys((self.summary, self.charts, self.findings), "")
         updates |= {button: gr.Button(visible=False) for button in (self.skip, self.dedupe, self.redact, self.train)}
         if not asked.get("data"):
-            return updates | self.reading.offer([], [], (), False)
+            return updates | self.reading.offer(Choices({}, []), unfold=False)
         try:
             config = self.config(asked)
-            columns, logs = call("workbench.data.inspection.report:choices", config)
-            updates |= self.reading.offer(columns, logs, config.columns, unclear=True)  # in case the rest fails
+            choices = call("workbench.data.inspection.choices:choices", config)
+            updates |= self.reading.offer(choices, unfold=True)  # in case the rest fails
             report = call("workbench.data.inspection.report:inspect", config)
         except (InputError, Failure) as error:
             return updates | self.job.refusal(error)
         self.reword(report["problems"])
-        unclear = any("columns" in kind for kind in report["problem_counts"])
-        return updates | self.reading.offer(columns, logs, config.columns, unclear) | self.results(report, asked)
+        report["notices"] = list(map(wording.reword, report["notices"]))
+        unclear = any("columns" in kind or kind == "text and label" for kind in report["problem_counts"])
+        unfold = unclear or bool(config.columns or config.source_options)
+        return updates | self.reading.offer(choices, unfold) | self.results(report, asked)
 
     def reword(self, problems: list[Values]) -> None:
         """Their advice names flags, and here there are fields."""
         for problem in problems:
-            fix = _MAP_THEM if "--columns" in problem["fix"] else problem["fix"]
+            fix = next((advice for flag, advice in _COLUMN_ADVICE.items() if flag in problem["fix"]), problem["fix"])
             problem |= {"fix": wording.reword(fix), "buttons": notices.buttons_for(fix, [self.form])}
 
     def results(self, report: Report, asked: Values) -> dict[Any, Any]:
@@ -222,6 +237,7 @@ class _DataTab:
         if asked["dedupe"] == "off":
             repeats += report["duplicates"]["exact"]
         secrets = sum(report["secrets"]["counts"].values())
+        ready = bool(report["train_examples"]) and not bad and not report["empty_sources"]
         summary = data_views.summary(report)
         if bad and report["train_examples"]:
             summary += views.note(f"Bad rows: {bad:,}. Repair or skip them to train; see the findings.", "error")
@@ -235,7 +251,7 @@ class _DataTab:
                 f"Remove duplicates ({repeats:,})", visible=bool(repeats) and asked["dedupe"] != "near"
             ),
             self.redact: gr.Button(f"Redact secrets ({secrets:,})", visible=bool(secrets) and not asked["redact"]),
-            self.train: gr.Button(visible=True, interactive=bool(report["train_examples"]) and not bad),
+            self.train: gr.Button(visible=True, interactive=ready),
         }
 
     def hand_over(self, settings: Values, kind: str | None) -> tuple[Values, gr.Tabs]:

@@ -9,6 +9,7 @@ from typing import Any
 
 from tabs.components import views
 from workbench.data.inspection.report import Report
+from workbench.data.rows import counted
 from workbench.data.sources import LogInfo
 
 _MOST_TOKENS = 12_000  # on one page of a row's sequences
@@ -21,8 +22,10 @@ def summary(report: Report) -> str:
     tokens, packing = report["tokens"], report["packing"]
     tiles = {
         "Rows": f"{report['rows']:,}",
-        "To train on": f"{report['train_examples']:,}",
-        "To validate on": f"{report['validation_examples']:,}",
+        "Rows after cleaning": f"{report['rows_kept']:,}" if report["rows_left_out"] else None,
+        "Windows": f"{report['windows']:,}" if report["windows"] else None,
+        "Examples to train on": f"{report['train_examples']:,}",
+        "Examples to validate on": f"{report['validation_examples']:,}",
         "Tokens": f"{tokens:,}",
         "Trained tokens": f"{report['trained_tokens']:,}",
         "Images": f"{report['images']:,}" if report["images"] else None,
@@ -36,6 +39,8 @@ def summary(report: Report) -> str:
             for dataset in report["sets"]
         )
         pieces.append(views.table(["Set", "Examples in an epoch", "Trained tokens"], rows))
+    for empty in report["empty_sources"]:
+        pieces.append(views.note(f"{empty['source']} gives no usable row. Map its columns, or leave it out.", "error"))
     if not report["train_examples"]:
         pieces.append(views.note("No row has a token to train. The findings below say why.", "error"))
     return "".join(pieces)
@@ -128,7 +133,30 @@ def charts(report: Report) -> str:
     """The histogram of lengths, and a diagram of one packed step."""
     if not report["lengths"]:
         return ""
-    return views.grid(_histogram(report), *([_step(report["packing"])] if report["packing"] else []))
+    return views.grid(_histogram(report), *([_step(report["packing"])] if report["packing"] else [])) + _balance(report)
+
+
+def _balance(report: Report) -> str:
+    """Folded lists of the labels, the tools, and the rows that are held out."""
+    balance, held_out = report["balance"], report["held_out"]
+    pieces = []
+    if balance["labels"]:
+        pieces.append(_shares("Labels", ["Label", "Rows"], balance["labels"], ""))
+    if balance["tools"]:
+        counts = balance["replies"]
+        replies = f"Replies with a call: {counts['with_call']:,}. Without: {counts['without_call']:,}."
+        pieces.append(_shares("Tools that are called", ["Tool", "Calls"], balance["tools"], replies))
+    entries = ((held["row"], held["where"], "") for held in held_out["rows"])
+    origin = f"They come from {held_out['from']}."
+    pieces.append(_finding("Held out for validation", held_out["row_count"], "plain", origin, entries))
+    return "".join(pieces)
+
+
+def _shares(title: str, header: list[str], counts: dict[str, int], text: str) -> str:
+    total = sum(counts.values())
+    rows = ([name, f"{count:,}", f"{count / total:.0%}"] for name, count in counts.items())
+    head = f'<summary>{title} <span class="count">{len(counts):,}</span></summary>'
+    return f'<details class="finding plain">{head}<p>{text}</p>{views.table([*header, "%"], rows)}</details>'
 
 
 def _histogram(report: Report) -> str:
@@ -199,7 +227,13 @@ def findings(report: Report) -> str:
         tone = "error" if problems[0]["bad"] else "warning"
         pieces.append(
             _finding(
-                kind[0].upper() + kind[1:], count, tone, problems[0]["fix"], entries, problems[0].get("buttons", "")
+                kind[0].upper() + kind[1:],
+                count,
+                tone,
+                problems[0]["fix"],
+                entries,
+                problems[0].get("buttons", ""),
+                problems[0]["unit"],
             )
         )
     duplicates, secrets = report["duplicates"], report["secrets"]
@@ -210,23 +244,37 @@ def findings(report: Report) -> str:
             for repeat in repeats
         )
         advice = "A row and its duplicates stay on one side of the validation split."
+        if report["duplicates_removed"] > (0 if exact else duplicates["exact"]):
+            continue  # they are listed as left out
         pieces.append(_finding(f"{name.capitalize()} duplicates", duplicates[name], "warning", advice, entries))
     entries = ((found["row"], found["where"], escape(_counted(found["kinds"]))) for found in secrets["rows"])
     sample = f" {secrets['scanned_rows']:,} rows were searched." if secrets["scanned_rows"] < report["rows"] else ""
     advice = f"A model can repeat what it was trained on. Found: {_counted(secrets['counts'])}.{sample}"
-    pieces.append(_finding("Secrets and personal details", sum(secrets["counts"].values()), "warning", advice, entries))
-    return views.heading("Findings") + (
-        "".join(pieces) or views.note(f"No problem, duplicate or secret.{sample}", "good")
+    pieces.append(
+        _finding(
+            "Secrets and personal details", sum(secrets["counts"].values()), "warning", advice, entries, unit="secrets"
+        )
     )
+    if not any(pieces):
+        pieces.append(views.note("No problem or duplicate was found.", "good"))
+    if not secrets["counts"]:
+        pieces.append(views.note(f"Secrets: none found. A scan can miss some.{sample}"))
+    return views.heading("Findings") + "".join(pieces)
 
 
 def _finding(
-    title: str, count: int, tone: str, advice: str, entries: Iterable[tuple[int | None, str, str]], buttons: str = ""
+    title: str,
+    count: int,
+    tone: str,
+    advice: str,
+    entries: Iterable[tuple[int | None, str, str]],
+    buttons: str = "",
+    unit: str = "rows",
 ) -> str:
     if not count:
         return ""
-    items = "".join(f"<li>{_link(number, where)}: {what}</li>" for number, where, what in entries)
-    head = f'<summary>{escape(title)} <span class="count">{count:,}</span></summary>'
+    items = "".join(f"<li>{_link(number, where)}{what and ': '}{what}</li>" for number, where, what in entries)
+    head = f'<summary>{escape(title)} <span class="count">{counted(count, unit)}</span></summary>'
     body = f'<p>{escape(advice)}</p>{buttons}<ul tabindex="0">{items}</ul>'
     unfolded = " open" if tone == "error" else ""
     return f'<details class="finding {tone}"{unfolded}>{head}{body}</details>'

@@ -104,7 +104,9 @@ PI = [
 
 
 def _action(number, call_id):
-    calls = [{"id": one, "function": {"name": "bash", "arguments": json.dumps({"cmd": one})}} for one in ("c1", "c2")]
+    calls = [
+        {"id": item, "function": {"name": "bash", "arguments": json.dumps({"cmd": item})}} for item in ("c1", "c2")
+    ]
     response = {"id": "r", "model": "gpt-5", "choices": [{"message": {"content": "looking", "tool_calls": calls}}]}
     metadata = {"tool_call_id": call_id, "model_response": response}
     return {"id": number, "source": "agent", "action": "run", "args": {}, "tool_call_metadata": metadata}

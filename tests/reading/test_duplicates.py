@@ -10,7 +10,7 @@ def test_exact_duplicates_may_differ_in_call_ids_only():
         return {"messages": [user("Go"), assistant("", tool_calls=[call("f", identifier, city=city)])]}
 
     finder = Finder()
-    found = [finder.add(one) for one in (row("1", "Oslo"), row("2", "Rio de Janeiro"), row("3", "Oslo"))]
+    found = [finder.add(item) for item in (row("1", "Oslo"), row("2", "Rio de Janeiro"), row("3", "Oslo"))]
     assert found == [None, None, Duplicate(0, exact=True)]
 
 
@@ -35,7 +35,7 @@ def test_small_edits_are_found_among_many_rows_and_large_ones_are_not():
 def test_the_known_duplicates_of_a_public_set(shared_data):
     finder = Finder()
     found = [finder.add(content) for content in Read(shared_data / "glaive_toolcall_en.json").good]
-    assert sum(one.exact for one in found if one) == 35
+    assert sum(item.exact for item in found if item) == 35
 
 
 def test_an_instruction_that_rows_share_does_not_make_them_duplicates():

@@ -49,7 +49,7 @@ def parquet(rows):
 SAME_ROWS = {
     "clean.jsonl": LINES,
     "mark.jsonl": LINES.encode("utf-8-sig"),
-    "joined.jsonl": b"".join(json.dumps(one).encode("utf-8-sig") for one in RECORDS),
+    "joined.jsonl": b"".join(json.dumps(record).encode("utf-8-sig") for record in RECORDS),
     "crlf.jsonl": LINES.replace("\n", "\r\n"),
     "cr.jsonl": LINES.replace("\n", "\r"),
     "blank-lines.jsonl": "\n \n" + LINES.replace("\n", "\n\n"),
@@ -60,10 +60,10 @@ SAME_ROWS = {
     "utf-32.jsonl": LINES.encode("utf-32"),
     "array.jsonl": json.dumps(RECORDS),
     "indented-array.json": json.dumps(RECORDS, indent=2),
-    "indented-objects.jsonl": "\n".join(json.dumps(one, indent=2) for one in RECORDS),
+    "indented-objects.jsonl": "\n".join(json.dumps(record, indent=2) for record in RECORDS),
     "wrapped.json": json.dumps({"version": 1, "data": RECORDS}, indent=1),
-    "by-column.json": json.dumps({key: [one[key] for one in RECORDS] for key in RECORDS[0]}),
-    "pandas.json": json.dumps({key: {row: one[key] for row, one in enumerate(RECORDS)} for key in RECORDS[0]}),
+    "by-column.json": json.dumps({key: [record[key] for record in RECORDS] for key in RECORDS[0]}),
+    "pandas.json": json.dumps({key: {row: record[key] for row, record in enumerate(RECORDS)} for key in RECORDS[0]}),
     "fenced.jsonl": f"```jsonl\n{LINES}```\n",
     "fenced-array.txt": f"```json\n{json.dumps(RECORDS)}\n```",
     "commented.json": f"// checked\n{json.dumps(RECORDS, indent=2)}",
@@ -140,7 +140,7 @@ def test_bad_table_rows_are_named_by_their_first_line(read_file):
         ("broken quotes", "line 10"),
     ]
     assert "line 11" in found.bad[-1].what
-    assert [one.kind for one in found.notices] == ["repeated header"]
+    assert [problem.kind for problem in found.notices] == ["repeated header"]
 
 
 def test_tables_typed_by_hand(read_file):
@@ -219,7 +219,12 @@ def test_rows_past_the_limits_are_refused_and_the_rest_is_read(read_file, monkey
     deep = ['{"text": ' + "[" * depth + "]" * depth + "}\n" for depth in (101, 100_000)]
     found = read_file("a.jsonl", jsonl({"text": "x" * 700_000}) + "".join(deep) + f'{{"a": {"9" * 9000}}}\n' + LINES)
     assert found.contents == EXPECTED
-    assert [one.kind for one in found.bad] == ["row too large", "nested too deeply", "nested too deeply", "broken JSON"]
+    assert [problem.kind for problem in found.bad] == [
+        "row too large",
+        "nested too deeply",
+        "nested too deeply",
+        "broken JSON",
+    ]
     found = read_file("a.json", json.dumps([{"text": "x" * 700_000}, *RECORDS], indent=1))
     assert (found.contents, found.bad_places) == (EXPECTED, [("row too large", "line 2")])
 

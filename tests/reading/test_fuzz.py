@@ -67,7 +67,7 @@ def check(path, **options):
         return None
     for content in found.contents:
         json.dumps(content, ensure_ascii=False, allow_nan=False).encode()
-        for message in (one for key in ("messages", "prompt", "chosen", "rejected") for one in content.get(key, ())):
+        for message in (item for key in ("messages", "prompt", "chosen", "rejected") for item in content.get(key, ())):
             assert message["role"] in ("system", "user", "assistant", "tool")
             assert isinstance(message["content"], str)
             assert all(isinstance(call["function"]["arguments"], dict) for call in message.get("tool_calls", ()))

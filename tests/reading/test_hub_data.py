@@ -54,18 +54,18 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(404, {}, {"X-Error-Code": "RepoNotFound"})
         if verb == "auth-check":
             return self.answer(403, {}, {"X-Error-Code": "GatedRepo"})
-        entries = [{"type": "file", "path": one, "size": len(files[one]), "oid": COMMIT} for one in files]
+        entries = [{"type": "file", "path": path, "size": len(files[path]), "oid": COMMIT} for path in files]
         entries += [
-            {"type": "directory", "path": one, "oid": COMMIT} for one in {f.rpartition("/")[0] for f in files} - {""}
+            {"type": "directory", "path": path, "oid": COMMIT} for path in {f.rpartition("/")[0] for f in files} - {""}
         ]
         if verb == "paths-info":
-            return self.answer(200, [one for one in entries if one["path"] in parse_qs(body.decode())["paths"]])
-        if verb == "tree" and (not rest or any(one.startswith(rest + "/") for one in files)):
-            below = [one for one in entries if one["path"].startswith(rest + "/" if rest else "")]
+            return self.answer(200, [entry for entry in entries if entry["path"] in parse_qs(body.decode())["paths"]])
+        if verb == "tree" and (not rest or any(path.startswith(rest + "/") for path in files)):
+            below = [entry for entry in entries if entry["path"].startswith(rest + "/" if rest else "")]
             deep = "recursive=true" in self.path.lower()
-            return self.answer(200, [one for one in below if deep or "/" not in one["path"][len(rest) + 1 :]])
+            return self.answer(200, [entry for entry in below if deep or "/" not in entry["path"][len(rest) + 1 :]])
         if api and verb in ("", "revision"):
-            siblings = [{"rfilename": one, "size": len(files[one])} for one in files]
+            siblings = [{"rfilename": path, "size": len(files[path])} for path in files]
             return self.answer(200, {"id": name, "sha": COMMIT, "siblings": siblings, "gated": name == "ada/gated"})
         if api or rest not in files:
             return self.answer(404, {}, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": COMMIT})

@@ -25,10 +25,12 @@ ASK, REPLY = {"type": "text", "text": "What?"}, assistant("A cat")
 
 def seen(content):
     """A row's messages, each as its texts and its images' bytes."""
-    parts = (one["content"] for key in ("messages", "prompt") for one in content.get(key, ()))
+    parts = (item["content"] for key in ("messages", "prompt") for item in content.get(key, ()))
     return [
-        own if isinstance(own, str) else [part.get("text") or Path(part["image"]).read_bytes() for part in own]
-        for own in parts
+        content
+        if isinstance(content, str)
+        else [part.get("text") or Path(part["image"]).read_bytes() for part in content]
+        for content in parts
     ]
 
 
@@ -111,13 +113,13 @@ def test_a_folder_and_a_zip_of_captioned_images(tmp_path, table):
 
 def test_images_that_no_row_names_are_reported(tmp_path):
     write(tmp_path, "a.txt", "A cat")
-    assert [one.kind for one in Read(tmp_path).notices] == ["images not used"]
+    assert [problem.kind for problem in Read(tmp_path).notices] == ["images not used"]
 
 
 def test_a_parquet_column_of_images(read_file):
-    rows = [{"image": {"bytes": one, "path": "x.png"}, "question": "What?", "answer": "A cat"} for one in (A, B)]
+    rows = [{"image": {"bytes": item, "path": "x.png"}, "question": "What?", "answer": "A cat"} for item in (A, B)]
     found = read_file("set.parquet", parquet([*rows, rows[0] | {"image": None}])).good
-    assert [seen(one)[0] for one in found] == [[A, "What?"], [B, "What?"], "What?"]
+    assert [seen(content)[0] for content in found] == [[A, "What?"], [B, "What?"], "What?"]
 
 
 @pytest.mark.parametrize(
@@ -161,11 +163,11 @@ def test_an_upload_names_no_image_outside_its_own_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("GRADIO_TEMP_DIR", str(write(tmp_path, "in/a.png", A).parent))
     for source in (library.add_files("mine", [data, tmp_path / "a.png"]).name, archive, data):
         rows = Read(source)
-        assert [one.kind for one in rows.bad] == ["image outside the folder"] * 3 and len(rows.rows) == 1
+        assert [problem.kind for problem in rows.bad] == ["image outside the folder"] * 3 and len(rows.rows) == 1
 
 
 def test_messages_from_a_client_keep_only_images_that_they_hold(tmp_path):
-    parts = [{"type": "image_url", "image_url": {"url": one}} for one in (URL, str(tmp_path / "a.png"))]
+    parts = [{"type": "image_url", "image_url": {"url": item}} for item in (URL, str(tmp_path / "a.png"))]
     assert [part.get("image") for part in conversation([user(parts)])[0]["content"]] == [URL, None]
 
 
@@ -182,11 +184,11 @@ def test_addresses_are_fetched_only_on_request_and_once(read):
     with HTTPServer(("127.0.0.1", 0), Images) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         addresses = (f"http://127.0.0.1:{server.server_port}/{name}.png" for name in ("a", "a", "gone"))
-        records = [asking({"type": "image_url", "image_url": {"url": one}}) for one in addresses]
-        assert [one.kind for one in read(*records).bad] == ["image not fetched"] * 3 and asked == []
+        records = [asking({"type": "image_url", "image_url": {"url": item}}) for item in addresses]
+        assert [problem.kind for problem in read(*records).bad] == ["image not fetched"] * 3 and asked == []
         rows = read(*records, fetch_images=True)
         server.shutdown()
-    assert [seen(one)[0] for one in rows.contents] == [[A, "What?"]] * 2
+    assert [seen(content)[0] for content in rows.contents] == [[A, "What?"]] * 2
     assert "404" in rows.bad[0].what and asked == ["/a.png", "/gone.png"]
 
 
@@ -195,7 +197,7 @@ def test_a_kept_set_has_its_own_copies(tmp_path):
     cleaning.keep(DataConfig(data=[str(source)]), "kept")
     library.append_row("kept", asking({"type": "image", "image": B}))
     (tmp_path / "a.png").unlink()
-    assert sorted(seen(one)[0][0] for one in Read("kept").good) == sorted([A, B])
+    assert sorted(seen(content)[0][0] for content in Read("kept").good) == sorted([A, B])
 
 
 def test_rows_are_duplicates_only_with_the_same_image(read, tmp_path):

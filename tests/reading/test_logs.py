@@ -14,7 +14,7 @@ def told(found):
     """Each row as a list of `role: text [calls]`. A reply that is not trained has the role `context`."""
 
     def line(message):
-        calls = "".join(f" [{one['function']['name']}]" for one in message.get("tool_calls", ()))
+        calls = "".join(f" [{tool['function']['name']}]" for tool in message.get("tool_calls", ()))
         return f"{'context' if 'weight' in message else message['role']}: {message['content']}{calls}"
 
     return [[line(message) for message in row.content["messages"]] for row in found.rows]
@@ -28,7 +28,7 @@ def test_claude_code_follows_the_real_branch_and_restarts_at_a_compaction(read):
     ]
     assert found.good[0]["messages"][1]["reasoning_content"] == "hm"
     assert found.rows[0].group == found.rows[1].group is not None
-    assert [one.what for one in found.notices] == [
+    assert [problem.what for problem in found.notices] == [
         "replies on abandoned branches, left out: 1",
         "a sub-agent's conversation is left out",
     ]
@@ -113,7 +113,7 @@ def test_pi_trains_what_a_compaction_keeps_only_once(read):
 def test_pis_first_format_has_no_ids(read):
     events = [event | {"firstKeptEntryIndex": 3} for event in logs.PI if event["id"] not in ("5", "6")]
     old = [
-        {key: one for key, one in event.items() if key not in ("id", "parentId", "firstKeptEntryId")}
+        {key: item for key, item in event.items() if key not in ("id", "parentId", "firstKeptEntryId")}
         for event in events
     ]
     assert told(read(logs.PI[0], *old[1:])) == told(read(*logs.PI))
@@ -156,7 +156,7 @@ def test_aborted_turns_and_failed_calls_can_be_left_out(read):
 def test_tool_definitions_are_inferred_or_given(read, tmp_path):
     (inferred,) = read(*logs.CLAUDE).good[1]["tools"]
     parameters = inferred["function"]["parameters"]
-    assert {name: one["type"] for name, one in parameters["properties"].items()} == {
+    assert {name: item["type"] for name, item in parameters["properties"].items()} == {
         "command": "string",
         "timeout": "integer",
     }
@@ -165,7 +165,7 @@ def test_tool_definitions_are_inferred_or_given(read, tmp_path):
         tmp_path, "tools.json", json.dumps({"tools": [{"name": "shell", "description": "Runs.", "input_schema": {}}]})
     )
     tools = read(*logs.CODEX, tools_file=given).good[0]["tools"]
-    assert [(one["function"]["name"], one["function"]["description"]) for one in tools] == [
+    assert [(tool["function"]["name"], tool["function"]["description"]) for tool in tools] == [
         ("shell", "Runs."),
         ("apply_patch", ""),
     ]
@@ -196,7 +196,7 @@ def test_logs_are_chosen_by_project_date_and_model(folder, options, agents):
     found = Read(folder, **options)
     assert {row.where.split("/")[-2] for row in found.rows} == agents
     assert len(found.good) == 2 * len(agents)
-    assert sum("--log-" in one.fix for one in found.notices) == 3 - len(agents)
+    assert sum("--log-" in problem.fix for problem in found.notices) == 3 - len(agents)
 
 
 def test_only_the_chosen_models_replies_are_trained(folder):

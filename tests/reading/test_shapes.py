@@ -161,7 +161,7 @@ def test_arguments_are_decoded_however_often_they_were_encoded(read):
     found = read(
         row(arguments), row(json.dumps(arguments)), row(json.dumps(json.dumps(arguments))), row({"n": "one"}), row("")
     )
-    replies = [assistant("", tool_calls=[call("f", **one)]) for one in [arguments] * 3 + [{"n": "one"}, {}]]
+    replies = [assistant("", tool_calls=[call("f", **item)]) for item in [arguments] * 3 + [{"n": "one"}, {}]]
     assert [content["messages"][1] for content in found.good] == replies
 
 
@@ -232,7 +232,7 @@ def test_a_mapping_settles_what_is_unknown_or_ambiguous(read, read_file):
 def test_what_is_left_out_of_many_rows_is_said_once(read):
     record = {"id": 1, "question": "Hi", "answer": "Hello</s>", "topic": "greetings"}
     notices = read(record, record).notices
-    assert [one.kind for one in notices] == ["unused columns", "end mark removed"]
+    assert [problem.kind for problem in notices] == ["unused columns", "end mark removed"]
     assert notices[0].what.endswith(": 'topic'")
 
 

@@ -40,7 +40,7 @@ def test_a_folder_without_splits_is_read_whole_and_a_broken_file_is_one_problem(
         write(tmp_path, name, content)
     found = Read(tmp_path)
     assert [content["text"] for content in found.contents] == ["plan", "row", "end"]
-    assert [(one.kind, one.where) for one in found.bad] == [("unreadable file", f"{tmp_path}/c.parquet")]
+    assert [(problem.kind, problem.where) for problem in found.bad] == [("unreadable file", f"{tmp_path}/c.parquet")]
 
 
 def test_folders_saved_by_datasets(tmp_path):
@@ -97,7 +97,7 @@ def test_the_fingerprint_follows_the_file_and_the_options(tmp_path):
 
 
 def test_every_sample_reads_cleanly():
-    samples = [one.name for one in library.all_sets()]
+    samples = [dataset.name for dataset in library.all_sets()]
     assert "pirate-chat" in samples
     for name in samples:
         assert Read(name).good and not Read(name).notices
@@ -112,7 +112,7 @@ def test_imported_sets_outlive_their_files_and_are_never_overwritten(tmp_path):
     with pytest.raises(InputError, match="can't be copied"):
         library.add_files("my data", files, replace=True)
     assert sorted(texts(Read("my data"))) == ["a", "b"]
-    assert [one.name for one in library.all_sets() if not one.sample] == ["my data"]
+    assert [dataset.name for dataset in library.all_sets() if not dataset.sample] == ["my data"]
     library.remove("my data")
     assert library.find("my data") is None
 
@@ -172,7 +172,7 @@ def test_public_data_imports_without_options(shared_data, name, read):
 def test_an_unreadable_set_hides_no_other_and_can_be_removed(about, fault):
     library.add_text("good", "a")
     (library.add_text("bad", "b").path / ".set.json").write_text(about)
-    origins = {one.name: one.origin for one in library.all_sets()}
+    origins = {dataset.name: dataset.origin for dataset in library.all_sets()}
     assert origins["good"] == "pasted text" and fault in origins["bad"]
     with pytest.raises(InputError, match=fault):
         library.find("bad")

@@ -3,9 +3,11 @@ import json
 from playwright.sync_api import expect
 
 from tests.browser import button, choose, open_tab, type_into, unfold
+from tests.reading.test_cases import CASES
 from tests.rendering.helpers import chat, questions, reply, user, write_rows
 from tests.tiny import image_bytes
 from workbench.data.render import Renderer
+from workbench.data.sources import library
 
 MARKUP = '<img src="x" onerror="throw 1">${1+1}'
 
@@ -39,15 +41,16 @@ def test_from_a_flawed_upload_to_data_that_is_ready_to_train(open_app, model, tm
     for fix in ("Skip bad rows (1)", "Remove duplicates (1)", "Redact secrets (1)"):
         button(page, fix).click()
         expect(button(page, fix)).to_be_hidden()
-    expect(summary).to_contain_text("To train on5")
-    expect(findings).not_to_contain_text("Secrets")
+    expect(summary).to_contain_text("Examples to train on5")
+    expect(findings).to_contain_text("Secrets: none found. A scan can miss some.")
+    expect(summary).to_contain_text("Rows after cleaning5")
 
     button(page, "Next: train on this").click()
     unfold(page, "Command and config file")
     expect(page.locator("#train")).to_contain_text("flawed")
     open_tab(page, "Data")
     page.reload()
-    expect(summary).to_contain_text("To train on5")
+    expect(summary).to_contain_text("Examples to train on5")
     unfold(page, "Keep or remove a dataset")
     page.get_by_label("Name for the copy").fill("clean")
     button(page, "Keep a copy").click()
@@ -64,8 +67,40 @@ def test_from_a_flawed_upload_to_data_that_is_ready_to_train(open_app, model, tm
     expect(findings).to_contain_text("under “Columns”")
     choose(page, "Prompt column", "eins")
     choose(page, "Response column", "zwei")
-    expect(summary).to_contain_text("To train on1")
+    expect(summary).to_contain_text("Examples to train on1")
     expect(row).to_contain_text("In Köln.<|im_end|>")
+
+
+def test_each_source_of_a_mix_has_its_own_columns_and_the_next_upload_has_none(open_app, model):
+    Renderer.load(model)
+    library.add_text("french", json.dumps({"un": "Où?", "deux": "Ici."}))
+    page = open_app("Data")
+    summary = page.locator("#data-summary")
+    type_into(page, "Model", model)
+    page.locator("#new-source input[type=file]").set_input_files(CASES / "wrapped.xlsx")
+    choose(page, "Prompt column", "Customer question")
+    choose(page, "Response column", "Agent reply")
+    expect(summary).to_contain_text("Rows12")
+
+    choose(page, "Data", "french")
+    expect(summary).to_contain_text("french gives no usable row")
+    button(page, "Skip bad rows (1)").click()
+    expect(button(page, "Skip bad rows (1)")).to_be_hidden()
+    expect(button(page, "Next: train on this")).to_be_disabled()
+    choose(page, "Columns of", "french")
+    expect(page.get_by_label("Prompt column")).to_have_value("detect")
+    choose(page, "Prompt column", "un")
+    choose(page, "Response column", "deux")
+    expect(summary).to_contain_text("Rows13")
+    expect(button(page, "Next: train on this")).to_be_enabled()
+    page.screenshot(path="/tmp/data-draft/a.png", full_page=True)
+
+    page.locator("#new-source input[type=file]").set_input_files(CASES / "triage.jsonl")
+    expect(summary).to_contain_text("Rows20")
+    page.locator("#data-charts").get_by_text("Labels").click()
+    expect(page.locator("#data-charts")).to_contain_text("billing")
+    expect(page.locator("#data-findings")).to_contain_text("No problem or duplicate was found.")
+    page.screenshot(path="/tmp/data-draft/b.png", full_page=True)
 
 
 def test_uploaded_images_show_with_their_cost_at_the_chosen_size(open_app, models, tmp_path):

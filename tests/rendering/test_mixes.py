@@ -6,9 +6,12 @@ from pathlib import Path
 import pytest
 import trl
 
+from tests.reading.agent_logs import pi
 from tests.reading.helpers import Read, assistant, call, chat, jsonl, user, write
+from workbench.cli import data_text
 from workbench.config import mix
 from workbench.config.data import DataConfig
+from workbench.data.inspection.report import inspect
 from workbench.data.inspection.row_view import show
 from workbench.data.prepare import assemble, prepare
 from workbench.data.quality import cleaning
@@ -60,11 +63,11 @@ def test_a_kept_mix_keeps_its_weights(model, sources):
 def test_options_stay_with_their_source_when_others_are_chosen():
     defaults = DataConfig().to_dict()
     alone = defaults | {"data": ["de.csv"], "columns": MAPPING, "skip_bad_rows": True}
-    mixed = alone | mix.rechosen(alone, ["de.csv", "en.csv"], defaults)
+    mixed = alone | {"data": ["de.csv", "en.csv"]} | mix.rechosen(alone, ["de.csv", "en.csv"], defaults)
     config = DataConfig(**mixed)
     assert (config.for_source("de.csv").columns, config.for_source("en.csv").columns) == (MAPPING, ())
     assert not config.skip_bad_rows
-    assert DataConfig(**mixed | mix.rechosen(mixed, ["en.csv"], defaults)) == DataConfig(data=("en.csv",))
+    assert mix.rechosen(mixed, ["en.csv"], defaults)["source_options"] == []
 
 
 def test_an_accounts_name_is_redacted_in_rows_before_and_after_its_home_path(tmp_path):
@@ -103,3 +106,39 @@ def test_a_call_that_does_not_fit_is_not_trained_as_a_stump(model, tmp_path):
 def test_a_row_that_opens_with_a_reply_is_reported_without_a_model(tmp_path):
     path = write(tmp_path, "a.jsonl", jsonl({"messages": [assistant("Hello"), *chat("Hi", "Yes")["messages"]]}))
     assert cleaning.opening_reply(Read(path).rows[0]).kind == "reply without a prompt"
+
+
+def test_counts_say_what_they_count_before_and_after_cleaning(model, tmp_path):
+    calling = {
+        "messages": [user("Go"), assistant("", tool_calls=[call("ls")]), user("Mail ada@lovelace.org"), assistant("No")]
+    }
+    rows = [calling, calling, *(chat(f"Number {n}?", "Yes") for n in range(9))]
+    aborted = [
+        pi(
+            str(n),
+            str(n - 1) if n else None,
+            "assistant" if n % 2 else "user",
+            f"t{n}",
+            stopReason="aborted" if n < 7 else "stop",
+        )
+        for n in range(8)
+    ]
+    data = [str(write(tmp_path, "a.jsonl", jsonl(*rows))), str(write(tmp_path, "log.jsonl", jsonl(*aborted)))]
+    report = inspect(DataConfig(model=model, data=data, dedupe="exact", redact=True))
+    assert [report[key] for key in ("rows", "rows_kept", "duplicates_removed", "secrets_redacted")] == [12, 11, 1, 2]
+    assert report["balance"]["replies"] == {"with_call": 1, "without_call": 11, "untrained": 3}
+    assert (report["balance"]["tools"], report["balance"]["labels"]) == ({"ls": 1}, {})
+    (held,) = report["held_out"]["rows"]
+    assert show(DataConfig(model=model, data=data), held["row"])["where"] == held["where"]
+    text = data_text.report(report)
+    assert "Aborted replies, kept untrained (3 replies)" in text
+    assert "2 redacted; after that, none found; a scan can miss some" in text
+
+
+def test_the_balance_of_labels(model):
+    def labels(name):
+        return inspect(DataConfig(model=model, data=(str(CASES / name),)))["balance"]["labels"]
+
+    assert labels("kto_label.jsonl") == {"false": 2, "true": 1}
+    assert sum(labels("triage.jsonl").values()) == 20
+    assert labels("prompt_ideal.csv") == {}

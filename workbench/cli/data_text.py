@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from workbench.data.inspection.report import Report
+from workbench.data.rows import counted
 from workbench.terminal import printable
 
 _PLACES_SHOWN = 3
+_SHARES_SHOWN = 12
 
 
 def columns(rows: Sequence[tuple[str, str]]) -> str:
@@ -18,11 +20,19 @@ def columns(rows: Sequence[tuple[str, str]]) -> str:
 
 
 def report(found: Report) -> str:
+    """What `data inspect` prints."""
     lengths, packing, duplicates, secrets = (found[key] for key in ("lengths", "packing", "duplicates", "secrets"))
-    left_out = f" ({found['rows_left_out']:,} left out)" if found["rows_left_out"] else ""
-    lines = [
-        ("Rows", f"{found['rows']:,}{left_out}"),
+    rows = f"{found['rows']:,}"
+    if found["rows_left_out"] or found["bad_rows"]:
+        skipped = f", after {found['bad_rows']:,} bad ones" if found["bad_rows"] else ""
+        rows += f" read{skipped}; {found['rows_left_out']:,} left out, {found['rows_kept']:,} kept"
+    lines = [("Rows", rows)]
+    if found["windows"]:
+        lines.append(("Windows", "{windows:,}, cut from {rows_cut:,} of those rows".format(**found)))
+    lines += [
         ("Examples", f"{found['train_examples']:,} to train on, {found['validation_examples']:,} to validate on"),
+        ("Held out", _held_out(found["held_out"])),
+        *_balance(found["balance"]),
         ("Tokens", f"{found['tokens']:,}, of which {found['trained_tokens']:,} are trained"),
     ]
     if found["images"]:
@@ -36,26 +46,54 @@ def report(found: Report) -> str:
         lines.append(
             ("Packing", "steps of {batch_size} compute {saving:.0%} fewer tokens than they hold".format(**packing))
         )
-    hint = "; --dedupe leaves them out" if duplicates["rows"] and not found["rows_left_out"] else ""
-    lines.append(("Duplicates", f"{duplicates['exact']:,} exact, {duplicates['near']:,} near{hint}"))
+    repeats, removed = duplicates["exact"] + duplicates["near"], found["duplicates_removed"]
+    fate = f"; {removed:,} left out, {repeats - removed:,} remain" if removed else "; --dedupe leaves them out"
+    lines.append(("Duplicates", f"{duplicates['exact']:,} exact, {duplicates['near']:,} near{fate if repeats else ''}"))
     kinds = ", ".join(f"{kind}: {count:,}" for kind, count in secrets["counts"].items())
     searched = f" (in {secrets['scanned_rows']:,} rows searched)" if secrets["scanned_rows"] < found["rows"] else ""
-    lines.append(("Secrets", f"{kinds}{searched}; --redact replaces them" if kinds else f"none found{searched}"))
+    redacted = f"{found['secrets_redacted']:,} redacted; after that, " if found["secrets_redacted"] else ""
+    left = f"{kinds}{searched}; --redact replaces them" if kinds else f"none found{searched}; a scan can miss some"
+    lines.append(("Secrets", redacted + left))
     lines += [("Note", notice) for notice in found["notices"]]
+    lines += [("Blocks the run", empty["message"]) for empty in found["empty_sources"]]
     return "\n".join([columns(lines), *map(printable, _problems(found))])
 
 
+def _held_out(held_out: Report) -> str:
+    if not held_out["rows"]:
+        return "nothing"
+    places = [f"{held['where']} (--row {held['row']})" for held in held_out["rows"][:_PLACES_SHOWN]]
+    more = "; …" if held_out["row_count"] > len(places) else ""
+    return f"{counted(held_out['row_count'], 'rows')} from {held_out['from']}: {'; '.join(places)}{more}"
+
+
+def _balance(balance: Report) -> list[tuple[str, str]]:
+    lines, replies = [], balance["replies"]
+    if any(replies.values()):
+        trained = replies["with_call"] + replies["without_call"]
+        text = "{:,} to train, {with_call:,} with a call and {without_call:,} without; {untrained:,} more as context"
+        lines.append(("Replies", text.format(trained, **replies)))
+    for title, counts in (("Labels", balance["labels"]), ("Calls", balance["tools"])):
+        shares = [f"{name}: {count:,}" for name, count in counts.items()]
+        if len(shares) > _SHARES_SHOWN:
+            shares[_SHARES_SHOWN - 2 : -2] = [f"… {len(shares) - _SHARES_SHOWN:,} more …"]
+        if shares:
+            lines.append((title, ", ".join(shares)))
+    return lines
+
+
 def _problems(found: Report) -> list[str]:
-    lines = []
+    lines, unlisted = [], False
     for kind, count in found["problem_counts"].items():
         of_kind = [problem for problem in found["problems"] if problem["kind"] == kind]
-        lines.append(
-            f"\n{kind[0].upper()}{kind[1:]} ({count:,}{', skipped' if of_kind[0]['bad'] else ''}). {of_kind[0]['fix']}"
-        )
+        first = of_kind[0]
+        fate = ", skipped" if first["bad"] else ""
+        lines.append(f"\n{kind[0].upper()}{kind[1:]} ({counted(count, first['unit'])}{fate}). {first['fix']}")
         for problem in of_kind[:_PLACES_SHOWN]:
             row = "" if problem["row"] is None else f" (--row {problem['row']})"
             lines.append(f"  {problem['where']}{row}: {problem['what']}")
-    if max(found["problem_counts"].values(), default=0) > _PLACES_SHOWN:
+        unlisted = unlisted or len(of_kind) > _PLACES_SHOWN
+    if unlisted:
         lines.append(f"\nEvery problem is listed in {found['problems_file']}")
     return lines
 

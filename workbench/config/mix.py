@@ -57,8 +57,9 @@ def with_option(entries: Iterable[str], source: str, name: str, value: Any) -> l
 def rechosen(values: Mapping[str, Any], data: list[str], defaults: Mapping[str, Any]) -> dict[str, Any]:
     """The changes to a form's settings when other sources are chosen: options stay with the source they were for."""
     before = list(values["data"])
-    changes: dict[str, Any] = {"data": data, "skip_bad_rows": False}
-    entries = [entry for entry in values["source_options"] if any(map(SourceOption.parse(entry).is_for, data))]
+    changes: dict[str, Any] = {"skip_bad_rows": False}
+    chosen = [*data, values["val_data"] or ""]
+    entries = [entry for entry in values["source_options"] if any(map(SourceOption.parse(entry).is_for, chosen))]
     for name in PER_SOURCE:
         if before and values[name] != defaults[name] and (len(before) == 1 or not set(before) & set(data)):
             changes[name] = defaults[name]
@@ -67,3 +68,21 @@ def rechosen(values: Mapping[str, Any], data: list[str], defaults: Mapping[str, 
     weights = dict(zip(before, values["data_weights"], strict=False))
     changes["data_weights"] = [weights.get(source, 1) for source in data] if weights and len(data) > 1 else ()
     return changes | {"source_options": entries}
+
+
+def columns_of(values: Mapping[str, Any], source: str) -> dict[str, list[str]]:
+    """The columns that a form's settings name for each field of one source."""
+    mapped: dict[str, list[str]] = {}
+    for entry in options_for(source, values["source_options"]).get("columns", values["columns"]):
+        field, _, column = entry.partition("=")
+        mapped.setdefault(field.strip(), []).append(column.strip())
+    return mapped
+
+
+def with_columns(values: Mapping[str, Any], source: str, field: str, columns: list[str]) -> dict[str, Any]:
+    """The changes to a form's settings that map one field of one source."""
+    mapped = columns_of(values, source) | {field: columns}
+    pairs = sorted(f"{field}={column}" for field, named in mapped.items() for column in named)
+    if list(values["data"]) == [source] and "columns" not in options_for(source, values["source_options"]):
+        return {"columns": pairs}
+    return {"source_options": with_option(values["source_options"], source, "columns", pairs)}

@@ -35,3 +35,9 @@ class Problem:
     bad: bool = True  # the row can't be used; otherwise it is only worth knowing
     count: int = 1  # how many of `unit` it stands for
     unit: str = "rows"  # the same for all problems of a kind
+
+
+def counted(count: int, unit: str) -> str:
+    """Such as "8 replies" or "1 reply", from a `Problem`'s unit."""
+    singular = unit.removesuffix("ies") + "y" if unit.endswith("ies") else unit.removesuffix("s")
+    return f"{count:,} {singular if count == 1 else unit}"

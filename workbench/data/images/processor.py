@@ -159,7 +159,9 @@ class Tiles(Processor):
         sides = stretched, _round_up(max(1, int(stretched / (long / short))), self._tile)
         tiles = math.prod(sides) // self._tile**2
         height, width = sides if height > width else sides[::-1]
-        return side, height, width, (tiles + (tiles > 1)) * self._tile_tokens, 0
+        if tiles > 1:
+            tiles += 1  # and one that shows the whole image
+        return side, height, width, tiles * self._tile_tokens, 0
 
     def _cut(self, upright: Image.Image, image: ImageInput) -> np.ndarray:
         """(tiles, colours, height, width)"""

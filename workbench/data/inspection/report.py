@@ -8,8 +8,8 @@ import numpy as np
 
 from workbench import storage
 from workbench.config.data import DataConfig
-from workbench.data import sources
 from workbench.data.cache import PROBLEMS_KEPT, VERSION, Cache, Examples
+from workbench.data.inspection.counts import counts
 from workbench.data.packing import Pack, make_pack
 from workbench.data.prepare import Prepared, assemble
 from workbench.data.quality import secrets
@@ -25,6 +25,7 @@ _MOST_SCANNED = 10_000_000  # bytes that are searched for secrets; redaction cov
 
 
 def inspect(config: DataConfig, batch_size: int = 8, on_progress: OnProgress = ignore) -> Report:
+    """What `data inspect --json` prints."""
     prepared = assemble(config, on_progress)
     cache, examples = prepared.cache, prepared.cache.examples
     summary = cache.summary
@@ -48,19 +49,22 @@ def inspect(config: DataConfig, batch_size: int = 8, on_progress: OnProgress = i
         "packing": _packing(prepared.train, batch_size, config.seed, share=not unshared),
         "duplicates": _duplicates(cache),
         "secrets": _secrets(cache, on_progress),
-        "notices": [*prepared.notices, *([f"Shared prefixes save nothing: {unshared}."] if unshared else [])],
+        **counts(config, prepared),
+        "notices": [
+            *prepared.notices,
+            *_labelled_notice(prepared),
+            *([f"Shared prefixes save nothing: {unshared}."] if unshared else []),
+        ],
         "problem_counts": summary["problem_counts"],
         "problems": summary["problems"],
         "problems_file": str(cache.folder / "problems.jsonl"),
     }
 
 
-def choices(config: DataConfig, on_progress: OnProgress = ignore) -> tuple[list[str], list[sources.LogInfo]]:
-    """What there is to choose from in the sources: columns to map, or agent logs to filter."""
-    on_progress(Progress("Looking at the source"))
-    logs = [log for source in config.data for log in sources.log_overview(source, config)]
-    columns = [] if logs else [name for source in config.data for name in sources.column_names(source, config)]
-    return list(dict.fromkeys(columns)), logs
+def _labelled_notice(prepared: Prepared) -> list[str]:
+    if prepared.kind != "unpaired":
+        return []
+    return ["These counts are for --objective kto. With --objective sft, only the replies labelled true are trained."]
 
 
 def _lengths(examples: np.ndarray) -> Report | None:
@@ -69,13 +73,13 @@ def _lengths(examples: np.ndarray) -> Report | None:
         return None
     lengths = examples["longest"]
     width = int(lengths.max()) // _BARS + 1
-    bars, firsts, counts = np.unique((lengths - 1) // width, return_index=True, return_counts=True)
+    bars, firsts, heights = np.unique((lengths - 1) // width, return_index=True, return_counts=True)
     histogram = [
         {"from": int(bar) * width + 1, "to": (int(bar) + 1) * width, "examples": int(count), "row": int(row)}
-        for bar, count, row in zip(bars, counts, examples["row"][firsts], strict=True)
+        for bar, count, row in zip(bars, heights, examples["row"][firsts], strict=True)
     ]
-    figures = np.percentile(lengths, [0, 50, 95, 100], method="nearest").tolist()
-    return dict(zip(("min", "median", "p95", "max"), map(int, figures), strict=True)) | {"histogram": histogram}
+    percentiles = np.percentile(lengths, [0, 50, 95, 100], method="nearest").tolist()
+    return dict(zip(("min", "median", "p95", "max"), map(int, percentiles), strict=True)) | {"histogram": histogram}
 
 
 def _sets(config: DataConfig, prepared: Prepared) -> list[Report]:
@@ -136,16 +140,16 @@ def _secrets(cache: Cache, on_progress: OnProgress) -> Report:
     with suppress(InputError):  # not there yet, or damaged
         return storage.read_versioned(kept, VERSION)
     scanned = range(0, len(cache.rows), int(cache.rows["offset"].max(initial=0)) // _MOST_SCANNED + 1)
-    counts: Counter[str] = Counter()
+    scanner, kinds = secrets.Scanner(), Counter[str]()
     rows: list[Report] = []
     for number, index in enumerate(scanned):
         if number % 100 == 0:
             on_progress(Progress("Looking for secrets", number, len(scanned)))
         row = cache.row(index)
-        found = secrets.kinds(row.content)
-        counts += found
+        found = scanner.redact(row.content)[1]
+        kinds += found
         if found and len(rows) < PROBLEMS_KEPT:
             rows.append({"row": index, "where": row.where, "kinds": dict(found)})
-    report = {"scanned_rows": len(scanned), "counts": dict(counts), "rows": rows}
+    report = {"scanned_rows": len(scanned), "counts": dict(kinds), "rows": rows}
     storage.write_versioned(kept, report, VERSION)
     return report

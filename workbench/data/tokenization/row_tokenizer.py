@@ -218,7 +218,7 @@ class RowTokenizer:
             what = f"its prompt leaves no room for a reply within {self.limit} tokens, so it is left out"
             with_image = any(sequence.images for sequence in sequences)
             fix = "Lower --image-size, or raise --max-length." if with_image else _LONGER
-            result.note("prompt too long", what, fix, unit="replies")
+            result.note("prompt too long", what, fix, unit="examples")
         elif lost and self.kind == "supervised" and _is_agents_work(result.row):
             what = f"a reply is {lost} tokens too long, and is not trained, since half a call or edit is a wrong one"
             result.note("reply too long", what, _LONGER, unit="replies")

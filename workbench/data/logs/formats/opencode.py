@@ -33,7 +33,7 @@ class OpenCode(Format):
         reverted = False
         for message in event["messages"]:
             reverted = reverted or message["info"].get("id") == (nested(info, "revert", "messageID") or False)
-            is_reply = message["info"]["role"] == "assistant"
+            is_reply = {"user": False, "assistant": True}[message["info"]["role"]]
             turns = self._replies(message) if is_reply else [_request(message)]
             if reverted:
                 log.left_out["replies that were reverted"] += sum(turn.role == "assistant" for turn in turns)
