@@ -344,3 +344,8 @@ def test_what_is_dropped_or_becomes_text_is_reported(read):
 def test_a_printed_list_with_its_middle_left_out_is_not_trained_as_text(read):
     cell = "[{'role': 'user', 'content': 'a'}\n ...\n {'role': 'assistant', 'content': 'b'}]"
     assert read({"prompt": "a", "chosen": cell, "rejected": "c"}).bad_places == [("bad message", "line 1")]
+
+
+def test_a_table_may_mix_texts_with_conversations(read):
+    found = read({"messages": None, "text": "Once."}, chat("a", "b") | {"text": None})
+    assert found.good == [{"text": "Once."}, chat("a", "b")]

@@ -93,14 +93,12 @@ def test_each_source_of_a_mix_has_its_own_columns_and_the_next_upload_has_none(o
     choose(page, "Response column", "deux")
     expect(summary).to_contain_text("Rows13")
     expect(button(page, "Next: train on this")).to_be_enabled()
-    page.screenshot(path="/tmp/data-draft/a.png", full_page=True)
 
     page.locator("#new-source input[type=file]").set_input_files(CASES / "triage.jsonl")
     expect(summary).to_contain_text("Rows20")
     page.locator("#data-charts").get_by_text("Labels").click()
     expect(page.locator("#data-charts")).to_contain_text("billing")
     expect(page.locator("#data-findings")).to_contain_text("No problem or duplicate was found.")
-    page.screenshot(path="/tmp/data-draft/b.png", full_page=True)
 
 
 def test_uploaded_images_show_with_their_cost_at_the_chosen_size(open_app, models, tmp_path):

@@ -67,7 +67,8 @@ def _layout(record: dict[str, Any], chosen: columns.Chosen, for_rewards: bool) -
     try:  # in a table of rows of several shapes, each row leaves the others' columns empty
         filled = tuple(name for name, cell in record.items() if cell not in (None, "", []))
         layout = columns.assign(filled, chosen, with_response)
-        if not layout.keys().isdisjoint(("response", "messages", "chosen")):
+        beside_other_shapes = "text" in layout and not any(map(columns.is_class_column, record))
+        if beside_other_shapes or not layout.keys().isdisjoint(("response", "messages", "chosen")):
             return layout
     except BadRow:
         pass

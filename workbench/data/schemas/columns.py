@@ -123,7 +123,7 @@ def header_score(names: Iterable[str], chosen: Chosen) -> int:
     asks = bool(fields & {"prompt", "context"}) or (len(given) > 1 and not given.isdisjoint(_IMAGES))
     classifies = not given.isdisjoint(_CLASSES) and not given.isdisjoint(_CLASSIFIED)
     if asks or classifies or {"role", "content"} <= given or any(fields.issuperset(needed) for needed, _ in _LAYOUTS):
-        return 1 + len(fields)
+        return max(len(fields), 2 if {"role", "content"} <= given else 1)
     return 0
 
 
