@@ -99,7 +99,7 @@ def test_each_blocker_offers_its_fix_and_no_verdict_outlasts_its_settings(open_a
     for section in ("Training", "Speed and memory"):
         unfold(page, section)
     steps, rate, limit = (
-        page.get_by_role("textbox", name=name) for name in ("Steps Opti", "Learning rate Peak", "Memory lim")
+        page.get_by_role("textbox", name=name) for name in ("Steps Opti", "Learning rate Peak", "Memory limit Most")
     )
 
     button(page, "Dry run").click()
