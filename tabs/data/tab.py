@@ -121,7 +121,9 @@ class _DataTab:
         self.wire_rows(look)
         results = [self.summary, self.charts, self.findings, self.skip, self.dedupe, self.redact, self.train, self.kind]
         self.job.on(look, self.inspect, form.widgets, [*results, *self.reading.outputs])
-        self.keeping.on(self.keep.click, self.keep_copy, [self.name, *fields, *form.widgets], changed)
+        kept = self.keeping.on(self.keep.click, self.keep_copy, [self.name, *form.widgets], form.widgets)
+        # Only afterwards: from within a job, the change of `asked` would reach the browser before the new fields.
+        kept.then(self.take_fields, [*fields, *form.widgets], [page.settings, self.asked], **IN_TURN)
 
         page.on_open(self.opened, fields, changed)
         notices.on_fix([self.job.status, self.row, self.findings], self.apply, fields, changed, **IN_TURN)
@@ -184,12 +186,18 @@ class _DataTab:
         options = mix.rechosen(asked, list(changes["data"]), defaults)
         return self.form.updates(options) | self.ask(changes | options, settings, asked, running)
 
+    def take_fields(self, settings: Values, asked: Values, running: list[Subprocess], *shown: Any) -> Any:
+        return self.ask(self.form.read(shown), settings, asked, running)
+
     def apply(self, changes: Values, settings: Values, asked: Values, running: list[Subprocess]) -> dict[Any, Any]:
         """Changes that the fields must show too."""
+        return self.field_updates(changes) | self.ask(changes, settings, asked, running)
+
+    def field_updates(self, changes: Values) -> dict[Any, Any]:
         updates = self.form.updates(changes)
         if (data := self.form.fields["data"]) in updates:
-            updates[data] = gr.Dropdown(choices=data_choices(), value=updates[data])
-        return updates | self.ask(changes, settings, asked, running)
+            updates[data] = gr.Dropdown(choices=data_choices(), value=updates[data], allow_custom_value=True)
+        return updates
 
     def opened(self, settings: Values, *rest: Any) -> dict[Any, Any]:
         usual = {name: setting.default for name, setting in self.form.settings.items()}
@@ -262,14 +270,12 @@ class _DataTab:
             objective = objective_for(kind).name
         return for_objective(settings, objective), self.page.go_to("Train")
 
-    def keep_copy(
-        self, call: Call, name: str | None, settings: Values, asked: Values, running: list[Subprocess], *shown: Any
-    ) -> dict[Any, Any]:
+    def keep_copy(self, call: Call, name: str | None, *shown: Any) -> dict[Any, Any]:
         asked = self.form.read(shown)
         config = self.config(asked).replace(skip_bad_rows=asked["skip_bad_rows"])
         kept, _ = call("workbench.data.quality.cleaning:keep", config, (name or "").strip())
         done = {self.keeping.status: views.note(f"Kept as {kept}.", "good")}
-        return self.apply(instead(kept), settings, asked, running) | done
+        return self.field_updates(instead(kept)) | done
 
     def remove_set(self, chosen: list[str], *values: Any) -> Any:
         if not chosen:
