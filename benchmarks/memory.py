@@ -8,7 +8,7 @@ from benchmarks.race import Entry
 from workbench.machine import GIB, choose_dtype, this_machine
 
 LEANEST: dict[str, Any] = {"recompute": "all", "loss_chunk": 256}
-LEANEST_CHUNK = {"torch": 2048, "mlx": 1024}  # smaller ones save no more memory
+LEANEST_CHUNK = {"torch": 2048, "mlx": 1024}  # smaller ones save little more memory
 PEER_LEANEST: dict[str, dict[str, Any]] = {"torch": {"gradient_checkpointing": True}, "mlx": {"grad_checkpoint": True}}
 # Model, length, our settings, and whether the peer runs too.
 GPU_ROWS: list[tuple[str, int, dict[str, Any], bool]] = [

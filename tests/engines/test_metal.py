@@ -9,6 +9,7 @@ from tests.engines.reference import assert_matches_library, sample_examples, tra
 from tests.tiny import make_model
 from workbench.config.train import TrainConfig
 from workbench.data.examples import Example, TokenSequence
+from workbench.engines import load_for_inference
 from workbench.errors import OutOfMemory
 from workbench.machine import GIB, MIB
 from workbench.training.loop import Trainer
@@ -54,7 +55,6 @@ def gpu(monkeypatch):
     found.become("metal")
     yield found
     mx.enable_compile()
-    device.watch_memory(None)
     mx.set_cache_limit(0)
 
 
@@ -140,6 +140,7 @@ def test_no_more_is_wired_than_metal_grants(gpu, tiny_model):
 
 def step(model, examples, **settings):
     engine = trained_engine(model, "mlx", **settings)
+    load_for_inference(model, "mlx")  # as a teacher is loaded, which must not end the watch
     config = TrainConfig(model=model, steps=1, batch_size=len(examples), warmup_steps=0)
     mx.reset_peak_memory()
     return Trainer(config, engine, examples).train_step(examples)

@@ -138,12 +138,8 @@ class Plan:
         recurrent = (states + 2) * sum(layer.state_size for layer in layers) * 4
         # The running layer's kernel holds each key's and value's gradient once for each query head.
         at_once = min(depth, MOST_ANCESTORS_AT_ONCE) if self.config.engine == "torch" else depth
-        widths = (
-            2 * layer.key_value_width if self._is_tiled(layer) else layer.attention_width
-            for layer in layers
-            if layer.key_value_width
-        )
-        widest = max(widths, default=0)
+        fused = (layer for layer in layers if layer.key_value_width and not self._is_tiled(layer))
+        widest = max((layer.attention_width for layer in fused), default=0)
         plan = dataclasses.replace(self, ancestor_bytes=stacks + recurrent + at_once * widest * size // 2)
         # Slow to work out, and the same for each of the many routes that are compared.
         vars(plan).update({name: getattr(self, name) for name in ("_fixed_bytes", "trainable_parameters")})
@@ -313,7 +309,7 @@ class Plan:
         stream = self.architecture.stream_width
         kept = {"none": attention + mlp, "attention": stream + mlp, "mlp": attention + hidden, "all": stream}
         chunk = min(tokens, self.chunk_size) if tuned else tokens
-        whole = tokens * (2 * stream + (0 if mode in ("none", "mlp") else attention))
+        whole = tokens * (2 * stream + (0 if mode in ("none", "mlp") else attention)) * self._chunks_at_once
         chunked = 0 if mode in ("none", "attention") else chunk * mlp
         multiplies_packed = config.engine == "mlx" and this_machine().device == "apple"
         if (self.architecture.bits or config.bits) and not multiplies_packed:  # one matrix at a time is dequantized

@@ -1,5 +1,8 @@
 """The device that MLX runs on, and its memory."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any, Literal
 
 import mlx.core as mx
@@ -14,7 +17,7 @@ KIND: Literal["cpu", "metal", "cuda"] = (
 )
 CACHE_SHARE = 0.1  # of the memory limit, for freed buffers that wait to be reused
 
-_ceiling: int | None = None  # bytes in use past which a `Pacer` raises
+_ceiling = ContextVar[int | None]("ceiling", default=None)  # bytes in use past which a `Pacer` raises
 
 
 def compiles(config: EngineConfig) -> bool:
@@ -23,7 +26,7 @@ def compiles(config: EngineConfig) -> bool:
 
 
 def limit_memory(limit: int) -> None:
-    """MLX's own limit only makes it wait for running work. `watch_memory` sets the one that raises."""
+    """MLX's own limit only makes it wait for running work. `watching_memory` sets the one that raises."""
     mx.set_memory_limit(limit)
     mx.set_cache_limit(0 if KIND == "cpu" else int(limit * CACHE_SHARE))  # on a CPU the C library reuses buffers better
     if KIND == "metal":  # macOS pages out whatever is not wired
@@ -35,10 +38,15 @@ def granted_memory() -> int:
     return int(mx.device_info()["max_recommended_working_set_size"])
 
 
-def watch_memory(ceiling: int | None) -> None:
-    """From now on, work that takes more than `ceiling` bytes raises `OutOfMemory`, so that it is tried in less."""
-    global _ceiling
-    _ceiling = ceiling
+@contextmanager
+def watching_memory(ceiling: int | None) -> Iterator[None]:
+    """While this lasts, work that takes more than `ceiling` bytes raises `OutOfMemory`, so that it is tried in less."""
+    before = _ceiling.get()
+    _ceiling.set(ceiling)
+    try:
+        yield
+    finally:
+        _ceiling.set(before)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -77,5 +85,5 @@ class Pacer:
         """MLX's peak counts only if it was reached since this pacer was made."""
         peak = mx.get_peak_memory()
         used = peak if peak > self._earlier_peak else mx.get_active_memory()
-        if _ceiling is not None and used > _ceiling:
-            raise OutOfMemory(f"MLX took {size(used)} of the {size(_ceiling)} that it may use")
+        if (ceiling := _ceiling.get()) is not None and used > ceiling:
+            raise OutOfMemory(f"MLX took {size(used)} of the {size(ceiling)} that it may use")

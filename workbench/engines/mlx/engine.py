@@ -49,7 +49,7 @@ class MlxEngine(BaseEngine):
             group = mx.distributed.init(strict=True)
             self.worker, self.workers = group.rank(), group.size()
         limit_memory(memory_limit(config))
-        device.watch_memory(None)
+        self._ceiling: int | None = None
         with self._guard():
             self.model = load_model(config, folder, self.architecture)
         self._tape = Tape()
@@ -78,7 +78,7 @@ class MlxEngine(BaseEngine):
     def prepare(self, longest: int, trains: bool = False) -> None:
         super().prepare(longest, trains)
         if trains:
-            device.watch_memory(self._memory_ceiling())
+            self._ceiling = self._memory_ceiling()
 
     def sum_over_workers(self, values: np.ndarray) -> np.ndarray:
         if self.workers == 1:
@@ -94,7 +94,7 @@ class MlxEngine(BaseEngine):
         if device.KIND == "cpu":
             return None
         if self.config.memory_limit:
-            return self.plan.limit
+            return memory_limit(self.config) // self.ranks_on_device
         if device.KIND == "metal":
             return device.granted_memory() // self.ranks_on_device
         return None
@@ -200,7 +200,8 @@ class MlxEngine(BaseEngine):
     @contextmanager
     def _guard(self) -> Iterator[None]:
         try:
-            yield
+            with device.watching_memory(self._ceiling):
+                yield
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 raise OutOfMemory(f"MLX ran out of memory ({error})") from None
