@@ -8,6 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from workbench.config.engine import EngineConfig
 from workbench.data.cache import Examples
 from workbench.data.render import Renderer
 from workbench.engines.adapter import MAGNITUDE, PREFIX, A, Adapter, B, read_adapter
@@ -102,9 +103,13 @@ class Tuned:
         return self.renderer.sees and (self.config["model_type"] not in _ALONE_IN_MLX_LM or self.trained_on_images)
 
     @property
+    def _adapter_settings(self) -> EngineConfig | None:
+        return self.adapter.settings if self.adapter else None
+
+    @property
     def loses_tower(self) -> bool:
         """Whether a whole model is written as the language model alone, since MLX has converted its base."""
-        converted = is_converted(self.family, self.adapter and self.adapter.settings)
+        converted = is_converted(self.family, self._adapter_settings)
         return converted and "text_config" in self.config and not self.architecture.vision
 
     @property
@@ -121,7 +126,7 @@ class Tuned:
         """The whole model as transformers reads it. Changed weights come in float32, and the others as stored."""
         layers = self.adapter.layers if self.adapter else ()
         unmerged = {self.family.weight_key(f"{layer}.weight"): layer for layer in layers}
-        base = base_tensors(self.weights_folder, self.family, self.adapter and self.adapter.settings)
+        base = base_tensors(self.weights_folder, self.family, self._adapter_settings)
         for done, (name, weight) in enumerate(base):
             self.on_progress(Progress(task, done, max(done + 1, len(self.family.tensors))))
             layer = unmerged.pop(self.family.weight_key(name), None)

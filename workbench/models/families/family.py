@@ -301,10 +301,11 @@ class Family:
 
     def mlx_rotary_keys(self) -> Config:
         """transformers 5's `rope_parameters` in the older spelling. mlx-lm silently ignores the newer one."""
-        given, keys = self.text.get("rope_parameters") or {}, {}
+        given: Config = self.text.get("rope_parameters") or {}
+        keys: Config = {}
         if "sliding_attention" in given:
             keys["rope_local_base_freq"] = given["sliding_attention"]["rope_theta"]
-        rope = dict(self.text.get("rope_scaling") or given.get("full_attention", given))
+        rope = dict(self.text.get("rope_scaling") or given.get("full_attention") or given)
         for name in ("rope_theta", "partial_rotary_factor"):
             if value := rope.pop(name, None) or given.get(name):
                 keys[name] = value

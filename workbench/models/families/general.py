@@ -152,29 +152,29 @@ class General(Family):
 
     def mlx_keys(self) -> Config:
         rotary = self.mlx_rotary_keys()
-        keys = {
+        by_type: dict[str, Config] = {
             "gpt2": {"n_ctx": self.text.get("n_positions")},
             "gpt_bigcode": {"n_inner": self.number("n_inner") or 4 * self.hidden},
             "gpt_neox": {
                 "rotary_emb_base": rotary.get("rope_theta"),
                 "rotary_pct": rotary.get("partial_rotary_factor"),
             },
-        }.get(self.model_type, {})
-        return {key: value for key, value in keys.items() if self.text.get(key) is None}
+        }
+        return {key: value for key, value in by_type.get(self.model_type, {}).items() if self.text.get(key) is None}
 
     def mlx_overrides(self) -> Config:
         """mlx-lm has no defaults for some keys that transformers 5 no longer saves."""
         scaling = {"head_dim": self.head_size, "rope_scaling": self.mlx_rotary_keys().get("rope_scaling")}
         experts = {"num_experts": self.number("num_experts", "num_local_experts")}
-        keys: Config = {
+        by_type: dict[str, Config] = {
             "apertus": {"mlp_bias": False, "post_norm": False, "qk_norm": True},
             "exaone": {"num_layers": self.layer_count, "layer_norm_epsilon": self.text.get("rms_norm_eps")},
             "exaone4": scaling,
             "glm4_moe": scaling,
             "mamba2": {"intermediate_size": self.number("expand") * self.hidden},
             "mellum": experts,
-        }.get(self.model_type, {})
-        return {key: value for key, value in keys.items() if key not in self.text}
+        }
+        return {key: value for key, value in by_type.get(self.model_type, {}).items() if key not in self.text}
 
     @functools.cached_property
     def _stored_layers(self) -> dict[int, dict[str, tuple[int, ...]]]:

@@ -10,7 +10,7 @@ class Mistral(Family):
     model_types = ("mistral",)
     defaults: ClassVar[Config] = {"sliding_window": 4096}
     text_class = "MistralForCausalLM"
-    gguf_architecture = "llama"
+    gguf_architecture: ClassVar[str | None] = "llama"
 
     def kind(self, index: int) -> LayerKind:
         return "sliding" if self.window else "full"

@@ -7,10 +7,10 @@ from workbench.models.families.family import Config, Family, LayerKind
 
 class Qwen2(Family):
     title = "Qwen2 and Qwen2.5"
-    model_types = ("qwen2",)
+    model_types: ClassVar[tuple[str, ...]] = ("qwen2",)
     defaults: ClassVar[Config] = {"max_window_layers": 28}
     text_class = "Qwen2ForCausalLM"
-    gguf_architecture = "qwen2"
+    gguf_architecture: ClassVar[str | None] = "qwen2"
 
     @property
     def window(self) -> int | None:
