@@ -24,7 +24,7 @@ def write_peft(tuned: Tuned, folder: Path) -> None:
     else:
         write_adapter(adapter, folder, {})
     write_settings(adapter.settings, folder)
-    base = {"base_model_name_or_path": tuned.base_model}
+    base: dict[str, str | None] = {"base_model_name_or_path": tuned.base_model}
     if (trained_on := BaseWeights.read(tuned.folder)) and trained_on.repo == public_name(tuned.base_model):
         base = {"base_model_name_or_path": trained_on.repo, "revision": trained_on.revision}
     config = read_json_object(folder / "adapter_config.json") | base
