@@ -197,7 +197,7 @@ def test_prose_is_not_taken_for_a_table_or_json(read_file, text):
         ("a.json", "[]", "is empty"),
         ("a.csv", "question,answer\n", "is empty"),
         ("a.jsonl", b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "no format"),
-        ("a.pdf", "%PDF-1.7", "no format"),
+        ("a.rtf", "{\\rtf1", "no format"),
         ("a.xls", b"\xd0\xcf\x11\xe0", "Office"),
         ("a.jsonl.gz", "version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "LFS pointer.*git lfs pull"),
         ("a.jsonl.gz", gzip.compress(gzip.compress(LINES.encode())), "compressed twice"),

@@ -101,3 +101,7 @@ def test_nothing_of_an_env_file_or_its_account_stays():
         "C:\\Users\\user\\shop",
         "-Users-user-shop",
     ]
+
+
+def test_an_account_that_is_named_for_its_agent_leaves_the_agents_name_alone():
+    assert secrets.redact("You are Codex. See /home/codex/.codex") == "You are Codex. See /home/user/.codex"

@@ -71,7 +71,7 @@ def _balance(balance: Report) -> list[tuple[str, str]]:
     lines, replies = [], balance["replies"]
     if any(replies.values()):
         trained = replies["with_call"] + replies["without_call"]
-        text = "{:,} to train, {with_call:,} with a call and {without_call:,} without; {untrained:,} more as context"
+        text = "{:,} in the kept rows, {with_call:,} with a call and {without_call:,} without; {untrained:,} as context"
         lines.append(("Replies", text.format(trained, **replies)))
     for title, counts in (("Labels", balance["labels"]), ("Calls", balance["tools"])):
         shares = [f"{name}: {count:,}" for name, count in counts.items()]

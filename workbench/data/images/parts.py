@@ -13,7 +13,7 @@ def is_labelled_reply(content: dict[str, Any]) -> bool:
 
 def message_lists(content: dict[str, Any]) -> list[str]:
     """The keys of a canonical row that hold messages."""
-    keys = [key for key in ("messages", "prompt", "chosen", "rejected") if key in content]
+    keys: list[str] = [key for key in ("messages", "prompt", "chosen", "rejected") if key in content]
     return [*keys, "completion"] if is_labelled_reply(content) else keys
 
 

@@ -107,7 +107,10 @@ class _Text:
     @classmethod
     def of(cls, content: dict[str, Any]) -> "_Text":
         lists = parts.message_lists(content)
-        answers = [{key: value for key, value in content.items() if key not in (*lists, "text", "tools")}, lists]
+        answers: list[Any] = [
+            {key: value for key, value in content.items() if key not in (*lists, "text", "tools")},
+            lists,
+        ]
         setting, asked = list(content.get("tools", ())), [content.get("text", "")]
         for message in parts.messages_of(content):
             text = text_of(message["content"])

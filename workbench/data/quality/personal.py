@@ -19,6 +19,7 @@ _HOME = re.compile(
 _NOT_ACCOUNTS = (STAND_IN_NAME, "Shared", "Public", "Default")
 # Names that are words of code or of prose too. These are replaced only where they stand as an account's.
 _COMMON_WORDS = re.compile(
+    "aider|codex|copilot|cursor|droid|gemini|opencode|openhands|"  # a container's account is often named for its agent
     "admin|administrator|agent|alex|android|angular|april|azureuser|bill|build|chase|claude|code|coder|codespace|"
     "data|debian|demo|deploy|developer|docker|example|frank|git|grant|guest|home|index|jack|jenkins|linux|"
     "linuxbrew|local|main|mark|media|mysql|name|nginx|node|owner|page|postgres|python|root|ruby|runner|rust|"

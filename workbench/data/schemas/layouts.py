@@ -83,7 +83,9 @@ def _conversations(records: Records) -> Iterator[Record | Problem]:
 
 def _trees(messages: list[Record]) -> Iterator[Record | Problem]:
     """Messages that name their parents, nested as OASST's trees are."""
-    nodes = [message.value | {"replies": []} if isinstance(message.value, dict) else {} for message in messages]
+    nodes: list[dict[str, Any]] = [
+        message.value | {"replies": []} if isinstance(message.value, dict) else {} for message in messages
+    ]
     by_id = {_key(node, ID_KEYS): node for node in nodes if node}
     roots = []
     for message, node in zip(messages, nodes, strict=True):
