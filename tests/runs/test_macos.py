@@ -17,6 +17,7 @@ from workbench.inference.source import Source
 from workbench.runs import queue
 from workbench.runs.execution.in_process import train_in_process
 from workbench.runs.store.folder import Run, all_runs
+from workbench.runs.store.prepared_data import changed_sources
 
 ROOT = Path(__file__).parents[2]
 APPLE_DOUBLE = b"\x00\x05\x16\x07\x00\x02\x00\x00Mac OS X        \xff"
@@ -53,6 +54,16 @@ def test_finder_files_are_not_content(config, method, workbench_home, tmp_path):
     litter(run.path)
     exported = export(run, out=litter(tmp_path / "export"))
     assert (exported.folder / "README.md").is_file() and not list(exported.folder.glob("._*"))
+
+
+def test_a_look_in_finder_does_not_change_a_runs_data(config, tmp_path):
+    (folder := tmp_path / "data" / "train").mkdir(parents=True)
+    shutil.copy(ROOT / "assets" / "samples" / "pirate-chat.jsonl", folder)
+    train_in_process(run := Run.create(config.replace(data=(str(folder.parent),), steps=1)))
+    litter(folder.parent)
+    assert changed_sources(run) == []
+    (folder / "pirate-chat.jsonl").write_text("")
+    assert changed_sources(run) == [str(folder.parent)]
 
 
 def interrupted_at_step_3(trainer, metrics):

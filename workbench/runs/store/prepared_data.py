@@ -16,6 +16,7 @@ from workbench.data.cache import Cache, Examples, all_caches
 from workbench.data.prepare import Prepared, example_families
 from workbench.data.render import Renderer
 from workbench.errors import Damaged, InputError
+from workbench.macos import without_finder_files
 from workbench.runs.store.checkpoints import Checkpoint
 from workbench.runs.store.folder import Run
 from workbench.storage import link_files, new_folder
@@ -56,7 +57,8 @@ def changed_sources(run: Run) -> list[str]:
     for source in filter(None, (*config.data, config.val_data)):
         with suppress(OSError):
             kept_at, path = (run.prepared_folder / _SPLIT).stat().st_mtime, Path(source)
-            if any(file.stat().st_mtime > kept_at for file in (path.rglob("*") if path.is_dir() else [path])):
+            files = without_finder_files(path.rglob("*")) if path.is_dir() else [path]
+            if any(file.is_file() and file.stat().st_mtime > kept_at for file in files):
                 changed.append(source)
     return changed
 

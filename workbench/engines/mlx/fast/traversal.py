@@ -245,6 +245,7 @@ class _Pass:
         return Call([kept.x], self._constants(self._staged.layers[index].layer), self._dropout_key(index, 0))
 
     def _finish_calls(self, index: int, kept: _Kept) -> list[Call]:
+        assert kept.mixed is not None
         inputs = [kept.x, kept.mixed, *kept.projected[MIXER_INPUTS:]]
         if self._is_last(index):
             inputs = [rows[self._layout.wanted] for rows in inputs]
