@@ -89,7 +89,7 @@ class Stored:
         self.capfd.readouterr()
         words = {
             "resume": ["resume", "run", "--steps", "3"],
-            "runs": ["runs", "--json"],
+            "runs": ["runs"],
             "chat": ["chat", "run", "--prompt", "Hello", "--max-tokens", "4", "--engine", self.config.engine],
             "export": ["export", "run", "--no-verify"],
             "eval": ["eval", "run", "--last", "--json"],
@@ -106,7 +106,7 @@ class Stored:
             folder = self.home / ("runs/run/adapter" if command == "resume" else "exports/run-peft")
             return [(folder / name).read_bytes() for name in ("adapter_model.safetensors", "chat_template.jinja")]
         if command == "runs":
-            return "origin" in [run["name"] for run in json.loads(printed.out)]
+            return "origin" in printed.out.split()
         return json.loads(printed.out)["files"] if command == "push" else printed.out
 
 

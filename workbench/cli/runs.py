@@ -84,7 +84,10 @@ def _list(arguments: argparse.Namespace) -> None:
             print(printable(f"{summary.name}: {summary.message}"))
     studies: list[Comparison | Sweep] = [*Comparison.all(), *Sweep.all()]
     for study in studies:
-        print(f"The {study.kind} {study.name} is {study.state()}.")
+        try:
+            print(f"The {study.kind} {study.name} is {study.state()}.")
+        except InputError as error:  # one damaged study must not hide the others
+            print(printable(f"The {study.kind} {study.name} is unreadable. {error}"))
 
 
 def _add(arguments: argparse.Namespace) -> None:

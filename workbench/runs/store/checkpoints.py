@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load_file, save_file
 
 from workbench.checksums import changed_files, write_checksums
+from workbench.data.render.vocabulary import SAVED
 from workbench.errors import Damaged
 from workbench.storage import PARTIAL, new_folder, read_versioned, write_versioned
 
@@ -107,6 +108,9 @@ def _looks_edited(path: Path) -> bool:
         text = path.read_text(encoding="utf-8")
         if path.suffix == ".json":
             json.loads(text)
-    except (OSError, ValueError):
+            return True
+        original = json.loads(path.with_name(SAVED).read_bytes())["template"]
+    except (OSError, ValueError, KeyError):
         return False
-    return bool(text.strip()) and "\0" not in text
+    is_cut_short = original.strip().startswith(text.strip()) and text.strip() != original.strip()
+    return not is_cut_short and "\0" not in text

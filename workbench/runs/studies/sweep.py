@@ -1,6 +1,7 @@
 """Sweeps: Optuna proposes settings, each is tried in a short run, and runs that fall behind are cut short."""
 
 import gc
+import json
 import logging
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -9,7 +10,7 @@ from filelock import FileLock
 
 from workbench.config.settings import Settings, describe, flag, setting
 from workbench.config.train import TrainConfig
-from workbench.errors import Failure, InputError
+from workbench.errors import Damaged, Failure, InputError
 from workbench.models import length_limit
 from workbench.runs import queue
 from workbench.runs.queue.device_lock import is_held
@@ -182,10 +183,23 @@ class Sweep(Study[Search]):
             study.tell(trial, status.metrics["val_loss"])
         return True
 
+    def _check_journal(self) -> None:
+        """Optuna would meet a damaged line only later, and append to one that was cut short."""
+        file = self.path / "optuna.log"
+        *lines, last = file.read_bytes().split(b"\n") if file.exists() else [b""]
+        if last and not is_held(self.path / "sweep.lock"):  # otherwise it is being written just now
+            lines.append(last)
+        try:
+            for line in lines:
+                json.loads(line)
+        except ValueError:
+            raise Damaged(file, "is damaged", "Restore it, or delete it to go through the trials again.") from None
+
     def _open(self) -> tuple[Any, Any]:
         import optuna
         from optuna.storages import journal
 
+        self._check_journal()
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         storage = optuna.storages.JournalStorage(journal.JournalFileBackend(str(self.path / "optuna.log")))
         pruner = optuna.pruners.MedianPruner(n_startup_trials=3, n_warmup_steps=self.plan.trial_steps // 2)
