@@ -67,6 +67,7 @@ def test_a_bitsandbytes_checkpoint_merges_into_a_plain_model(trained, tiny_model
     "settings",
     [
         {"objective": "dpo", "data": "short-answers"},
+        {"objective": "kto", "data": "thumbs", "steps": 2},
         {"objective": "grpo", "reward": "length:5", "generations": 2, "max_new_tokens": 6, "steps": 2},
         {"method": "full", "from_scratch": True, "data": "lighthouse-log", "template": None, "max_length": 64},
     ],

@@ -1,10 +1,13 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.training.helpers import random_examples
-from workbench import Example, TokenSequence, TrainConfig
+from workbench import Example, TokenSequence, TrainConfig, Trainer
 from workbench.data.packing import make_packs
 from workbench.training.batch import Batch
 
@@ -29,3 +32,28 @@ def test_workers_are_balanced_by_computed_tokens_not_by_examples():
     alike = [example([1] * 300 + [token] * 10) for token in range(2, 12)]  # 3,100 tokens, of which 390 are computed
     unlike = [example([token] * 200) for token in (20, 21)]
     assert [len(packs[0].tokens) for packs in parts(alike + unlike, 2)] == [390, 398]
+
+
+@pytest.mark.parametrize("objective", ["kto", "distill"])
+def test_two_ranks_report_the_step_of_one(config, objective):
+    """The ranks are threads, which sum through a barrier. Replies are so cold that it doesn't matter who samples."""
+    changes = {"data": "thumbs"} if objective == "kto" else {"teacher": config.model, "teacher_bits": 4}
+    config = config.replace(objective=objective, engine="torch", temperature=1e-6, max_new_tokens=3, **changes)
+    trainers = [Trainer.load(config) for _ in range(2)]
+    trainers[0].train_step(trainers[0].examples(1))
+    trainers[1].engine.load_state(trainers[0].engine.state())
+    alone, barrier, summands = trainers[0].validate(), threading.Barrier(2, timeout=60), {}
+
+    def validate(rank):
+        def sum_over_workers(values):
+            summands[rank] = values
+            barrier.wait()
+            total = summands[0] + summands[1]
+            barrier.wait()
+            return total
+
+        vars(trainers[rank].engine).update(worker=rank, workers=2, sum_over_workers=sum_over_workers)
+        return trainers[rank].validate()
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(validate, range(2))) == [pytest.approx(alone, abs=1e-4)] * 2

@@ -12,7 +12,7 @@ rewrites history or spells a call differently, a new sequence starts, and packin
 import itertools
 import json
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -138,17 +138,12 @@ class Rollouts:
         if step:
             self.rewards.trainer_state.global_step = step - 1
         share = [prompt for prompt in prompts[engine.worker :: engine.workers] for _ in range(count)]
-        made: list[Trajectory] | Exception
-        try:
-            made = self._roll_out(engine, share, temperature, step)
-        except (InputError, Abandoned) as error:  # all ranks must leave together, and it is the first that reports
-            made = error
-        by_rank = []
-        for result in _from_every_rank(engine, made):
-            if isinstance(result, Exception):
-                raise result
-            by_rank.append(iter(result))
-        return [next(by_rank[place % engine.workers]) for place in range(len(prompts)) for _ in range(count)]
+        by_rank = list(map(iter, _on_every_rank(engine, lambda: self._roll_out(engine, share, temperature, step))))
+        trajectories = [next(by_rank[place % engine.workers]) for place in range(len(prompts)) for _ in range(count)]
+        if not self._environment:  # no episode ties a reply to its rank, so the first rank's rewards see all at once
+            replies = [trajectory.as_reply() for trajectory in trajectories] if engine.worker == 0 else []
+            _set_scores(trajectories, _on_every_rank(engine, lambda: self.rewards.score(replies))[0])
+        return trajectories
 
     def total_rewards(self, trajectories: list[Trajectory]) -> np.ndarray:
         """Each one's weighted sum of rewards; NaN where it has none."""
@@ -182,17 +177,13 @@ class Rollouts:
 
     def _roll_out(self, engine: Engine, prompts: list[Example], temperature: float, step: int) -> list[Trajectory]:
         trajectories = [Trajectory(prompt.row, self._data.row(prompt), prompt.sequences[0]) for prompt in prompts]
-        scorable = True
-        if self._environment:
-            scorable = self._play(engine, self._environment, trajectories, temperature, step)
-        else:
+        if not self._environment:
             self._take_turn(engine, trajectories, temperature, sampling_seed(self._config.seed, step, engine.worker))
-        scores = np.full((len(trajectories), len(self.rewards.names)), np.nan)
-        if scorable:
-            episodes = range(len(prompts)) if self._environment else [None] * len(prompts)
-            scores = self.rewards.score(list(map(Trajectory.as_reply, trajectories, episodes)))
-        for trajectory, row in zip(trajectories, scores, strict=True):
-            trajectory.scores = row
+        elif self._play(engine, self._environment, trajectories, temperature, step):
+            replies = [trajectory.as_reply(episode) for episode, trajectory in enumerate(trajectories)]
+            _set_scores(trajectories, self.rewards.score(replies))
+        else:
+            _set_scores(trajectories, np.full((len(trajectories), len(self.rewards.names)), np.nan))
         return trajectories
 
     def _take_turn(self, engine: Engine, trajectories: list[Trajectory], temperature: float, seed: int) -> None:
@@ -289,6 +280,23 @@ def _joined(first: Content, second: Content) -> Content:
 
 def _scores(trajectories: list[Trajectory]) -> np.ndarray:
     return np.stack([trajectory.scores for trajectory in trajectories])  # (trajectories, rewards)
+
+
+def _set_scores(trajectories: list[Trajectory], scores: np.ndarray) -> None:
+    for trajectory, row in zip(trajectories, scores, strict=True):
+        trajectory.scores = row
+
+
+def _on_every_rank(engine: Engine, work: Callable[[], Any]) -> list[Any]:
+    """Each rank's result. A fault of the user's code is raised on all, so that they leave together."""
+    try:
+        result = work()
+    except (InputError, Abandoned) as error:
+        result = error
+    results = _from_every_rank(engine, result)
+    if errors := [result for result in results if isinstance(result, Exception)]:
+        raise errors[0]
+    return results
 
 
 def _from_every_rank(engine: Engine, value: Any) -> list[Any]:
