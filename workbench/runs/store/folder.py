@@ -325,7 +325,7 @@ def _best_step(checkpoints: list[Checkpoint]) -> int | None:
 
 
 def _first_sound(results: list[Path]) -> Path:
-    faults = []
+    faults: list[Path] = []
     for folder in results:
         if not (damaged := damaged_result_files(folder)):
             for fault in faults:
