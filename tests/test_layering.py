@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 FRAMEWORKS = {"torch", "mlx", "mlx_lm", "mlx_vlm", "peft", "bitsandbytes"}
 ORDER = ["replies", "data", "engines", "training", "runs"]
-USERS = ["inference", "agents", "evaluation", "export", "cli"]  # of all those
+USERS = ["inference", "agents", "teacher", "synthesis", "review", "evaluation", "export", "cli"]  # of all those
 
 
 def imports(folder):

@@ -115,7 +115,7 @@ class ReviewPanel:
                     updates = act(review, shown) or {}
                     return updates | self._list(review, shown | updates)
 
-            gr.on(events, handler(run), inputs, [*outputs, *(changed if more else ())], **_IN_TURN, **options)
+            gr.on(events, handler(run), inputs, [*outputs, *(changed if more else ())], **_IN_TURN | options)
 
         def job(runner: Job, button: gr.Button, work: Callable[[Call, Shown], Shown], inputs: Widgets) -> None:
             def run(call: Call, *values: Any) -> Shown:

@@ -37,7 +37,7 @@ _OTHER_WAYS = {
         "gradient-accumulation-steps grad-accumulation-steps gradient-accumulation grad-accum "
         "per-device-train-batch-size micro-batch-size",
         "Gradient accumulation is automatic: give all the examples of a step as --batch-size, and they are cut into "
-        "packs that fit.",
+        "pieces that fit.",
     ),
     "--recompute": (
         "gradient-checkpointing grad-checkpoint",

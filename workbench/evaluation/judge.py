@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from workbench.evaluation.cases import Case
 from workbench.evaluation.result import SIDES, Judgement, Pair
-from workbench.replies.transcript import spoken, transcript
+from workbench.inference.transcript import spoken, transcript
 from workbench.teacher import Teacher
 from workbench.teacher.estimate import Estimate
 from workbench.teacher.request import NOT_THE_FORM, TeacherRequest, text_field

@@ -15,8 +15,8 @@ from workbench.evaluation.table_files import SUFFIXES, writing_rows
 from workbench.inference.conversation import with_system
 from workbench.inference.opening import opening_of
 from workbench.inference.source import find_source
+from workbench.inference.transcript import spoken
 from workbench.progress import OnProgress, Progress, ignore
-from workbench.replies.transcript import spoken
 from workbench.runs.queue.device_lock import holding_device
 from workbench.teacher import Teacher
 from workbench.teacher.local import LocalTeacher

@@ -16,7 +16,7 @@ from workbench.data.records import BadRow, Record
 from workbench.data.rows import Problem, Row
 from workbench.data.schemas.messages import text_of
 from workbench.errors import InputError
-from workbench.replies.transcript import spoken
+from workbench.inference.transcript import spoken
 
 HEADERS = ("Row", "Prompt", "Reply", "Characters", "Findings", "Loss", "Score")
 _PREVIEW = 300  # characters

@@ -15,8 +15,8 @@ from workbench.evaluation.held_out import data_config
 from workbench.evaluation.measure import Measurer
 from workbench.inference.model import Model
 from workbench.inference.source import find_source
+from workbench.inference.transcript import transcript
 from workbench.progress import OnProgress, Progress, ignore
-from workbench.replies.transcript import transcript
 from workbench.review.table import Review
 from workbench.runs.queue.device_lock import holding_device
 from workbench.teacher import is_address, open_teacher

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from workbench.replies.transcript import transcript
+from workbench.inference.transcript import transcript
 from workbench.teacher import destination
 from workbench.teacher.request import TeacherRequest
 from workbench.units import counted
