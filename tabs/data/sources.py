@@ -11,6 +11,7 @@ from tabs.components.page import QUIET, Page, Values, Widgets, handler
 from workbench.config.data import DataConfig
 from workbench.config.settings import describe
 from workbench.config.source import SourceConfig
+from workbench.data.logs.usual_folders import usual_folders
 from workbench.data.sources import library
 from workbench.errors import InputError
 
@@ -53,6 +54,10 @@ class NewSource:
                 info = "On this machine. A folder of agent logs is read whole."
                 self._path = gr.Textbox(label="File or folder", info=info, max_lines=1)
                 self._use_path = gr.Button("Use this path", size="md")
+            with gr.Tab("Agent logs", visible=page.access.owner) as self._logs_tab:
+                info = "The folders of pi, Codex and Claude Code on this machine. None is read until you use it."
+                self._logs = gr.Dropdown([], label="Agent and project", info=info, interactive=True)
+                self._use_logs = gr.Button("Use these logs", size="md")
             with gr.Tab("Hub"):
                 with gr.Row():
                     self._hub = [
@@ -80,10 +85,20 @@ class NewSource:
         def hub(name: str | None, subset: str | None, split: str | None, *state: Any) -> dict[Any, Any]:
             return apply(instead(_typed(name, "Dataset id"), subset=subset or None, split=split or None), *state)
 
+        def logs(label: str | None, *state: Any) -> dict[Any, Any]:
+            if not (folder := self._log_folders().get(label or "")):
+                raise InputError("Agent and project", "none is chosen", "Choose one, or give its folder under Path.")
+            return apply(instead(str(folder)), *state)
+
+        self._logs_tab.select(lambda: gr.Dropdown(choices=list(self._log_folders())), outputs=self._logs, **QUIET)
+        self._use_logs.click(handler(logs), [self._logs, *fields], outputs, **IN_TURN)
         self._files.upload(handler(upload), [self._files, *fields], [*outputs, self._files], **IN_TURN)
         self._use_text.click(handler(paste), [self._text, *fields], outputs, **IN_TURN)
         gr.on([self._use_path.click, self._path.submit], handler(path), [self._path, *fields], outputs, **IN_TURN)
         gr.on([self._use_hub.click, self._hub[0].submit], handler(hub), [*self._hub, *fields], outputs, **IN_TURN)
+
+    def _log_folders(self) -> dict[str, Path]:
+        return usual_folders() if self._page.access.owner else {}
 
 
 def _typed(text: str | None, field: str) -> str:

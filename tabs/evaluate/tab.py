@@ -141,6 +141,8 @@ def _summary(evaluation: Evaluation) -> str:
     warnings = "".join(views.note(warning, "warning") for warning in evaluation.warnings)
     summary = views.heading(report.title(evaluation)) + warnings + views.table(*report.table(evaluation))
     summary += "".join(map(views.note, report.remarks(evaluation)))
+    if evaluation.by_tool():
+        summary += views.heading("By tool") + views.table(*report.tool_table(evaluation))
     if evaluation.labels:
         summary += views.heading("Confusion matrix") + views.table(*report.confusion_table(evaluation, "tuned"))
     return summary

@@ -17,7 +17,9 @@ PREAMBLE = np.random.default_rng(0).integers(10, 500, 150).tolist()
 # Full, sliding, recurrent and latent attention, a convolution, shared keys, and a family that is not ours.
 KINDS_OF_LAYER = ["llama", "gemma3", "qwen3_5", "deepseek_v3", "lfm2", "gemma4", "gpt2"]
 EVERY_FAMILY = [
-    pytest.param(family, marks=() if family in KINDS_OF_LAYER else pytest.mark.thorough) for family in FAMILIES
+    pytest.param(family, marks=() if family in KINDS_OF_LAYER else pytest.mark.thorough)
+    for family in FAMILIES
+    if family != "mamba"
 ]
 
 
@@ -51,6 +53,12 @@ class Checked:
                 expected = self.model(input_ids=torch.tensor([tokens[:-1]])).logits[0, -len(logits) :]
             np.testing.assert_allclose(logits, expected, atol=2e-3)
         return rows, progress[0].cached
+
+
+def test_a_model_that_cannot_resume_reads_each_prompt_whole(family_model, tmp_path):
+    checked = Checked(family_model("mamba"), "torch", tmp_path)
+    (history,), _ = checked.continued([PREAMBLE * 4], [2])
+    assert checked.continued([[*history, 7, 8, 9], PREAMBLE[:99]], [2, 3])[1] == 0
 
 
 @pytest.mark.parametrize("family", EVERY_FAMILY)

@@ -160,7 +160,7 @@ def test_tool_definitions_are_inferred_or_given(read, tmp_path):
         "command": "string",
         "timeout": "integer",
     }
-    assert parameters["required"] == ["command"]
+    assert parameters["required"] == []
     given = write(
         tmp_path, "tools.json", json.dumps({"tools": [{"name": "shell", "description": "Runs.", "input_schema": {}}]})
     )

@@ -10,12 +10,15 @@ from workbench.config.data import DataConfig
 from workbench.data.render import jinja
 from workbench.data.rows import Row
 from workbench.data.tokenization.row_tokenizer import RowTokenizer
+from workbench.errors import InputError
 
 RENDERERS = {name: renderer_for(name) for name in ("qwen2_5", "qwen3", "smollm2", "gemma3")}
 
 
-def tokenized(content, limit, template="qwen2_5"):
-    return RowTokenizer(RENDERERS[template], DataConfig(), "supervised", limit).tokenize([Row(content, "log")])[0]
+def tokenized(content, limit, template="qwen2_5", **settings):
+    return RowTokenizer(RENDERERS[template], DataConfig(**settings), "supervised", limit).tokenize(
+        [Row(content, "log")]
+    )[0]
 
 
 def log(result_lengths):
@@ -68,7 +71,9 @@ def test_a_system_prompt_and_tools_longer_than_the_limit_give_way_to_the_replies
     content = log([20, 0])
     content["messages"][0] = system("RULES" + "y" * 5000)
     content["tools"] = [*TOOLS, {"type": "function", "function": {"name": "other", "description": "z" * 5000}}]
-    made = tokenized(content, 1200)
+    with pytest.raises(InputError, match="Give 10752 or more"):
+        tokenized(content, 1200)
+    made = tokenized(content, 1200, shorten_preamble=True)
     assert len(trained_texts(RENDERERS["qwen2_5"], [one for example in made.examples for one in example])) == 2
     assert "system messages shortened" in made.problems[0].what and "only the tools" in made.problems[0].what
 

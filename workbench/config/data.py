@@ -54,6 +54,10 @@ class DataConfig(SourceConfig, ModelConfig):
     thinking: Literal["auto", "on", "off"] = setting(
         "auto", "Whether prompts ask for reasoning. Auto: if most rows have it, else as the template has it."
     )
+    shorten_preamble: bool = setting(False, "Let windows shorten the system prompt and drop tools, where they must.")
+    token_budget: int | None = setting(
+        None, "Train on the best part of the data that costs this many tokens an epoch.", least=1, cache_key=False
+    )
     dedupe: Literal["off", "exact", "near"] = setting("off", "Leave out exact duplicates, or near ones as well.")
     redact: bool = setting(False, "Replace keys, tokens, e-mail addresses and home paths with placeholders.")
     skip_bad_rows: bool = setting(

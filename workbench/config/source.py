@@ -31,10 +31,19 @@ class LogConfig(Settings):
     aborted_turns: Use = setting(
         "context", "Replies that were cut short: train them, keep them untrained, or drop them."
     )
-    failed_calls: Use = setting("train", "Tool calls that failed: train them, keep them untrained, or drop them.")
+    failed_calls: Literal["auto", "train", "context", "drop"] = setting(
+        "auto", "Calls that failed, were refused or break their schema. Auto: only those that ran and failed train."
+    )
     subagents: bool = setting(False, "Also read the conversations of sub-agents, each as a row of its own.")
     tools_file: str | None = setting(
         None, "A JSON file of tool definitions for logs. Default: inferred from the calls.", path=True
+    )
+
+    captures: str | None = setting(
+        None,
+        "A folder of agents' captured prompts and tools, or none. Default: those kept.",
+        path=True,
+        cache_key=False,
     )
 
     def __post_init__(self) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from workbench import models
 from workbench.config.data import DataConfig, DataKind
 from workbench.data import sources, split
+from workbench.data.budget import within_budget
 from workbench.data.cache import Cache, Examples
 from workbench.data.examples import Example
 from workbench.data.quality import cleaning
@@ -113,6 +114,9 @@ def assemble(
             notices.append(f"All of {config.data[number]} is held out. Change --seed, or give --val-data.")
     notices += [f"{problem.where}: {problem.what}. {problem.fix}" for problem in cleaning.unmatched_options(config)]
     train = _mixed(cache, np.flatnonzero(~held), config)
+    if config.token_budget and part == "train" and len(train):
+        train, left_out = within_budget(Examples(cache, train), renderer, config.token_budget, config.seed)
+        notices += filter(None, [left_out])
     return Prepared(Examples(cache, train), Examples(cache, np.flatnonzero(held)), renderer, limit, notices)
 
 

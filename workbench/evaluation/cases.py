@@ -56,6 +56,12 @@ class Case:
             return self.row.content
         return {"messages": last_reply_only([*self.context, self.reference]), "tools": self.tools}
 
+    @property
+    def first_call(self) -> Message | None:
+        """The `name` and `arguments` of the reference's first call."""
+        calls = as_message(self.reference, self.tools).get("tool_calls") if self.text is None else None
+        return calls[0]["function"] if calls else None
+
     def halves(self) -> tuple[str, str]:
         """A text's start, and the last few words, which a model is asked to complete."""
         text = (self.text or "").rstrip()
@@ -69,7 +75,8 @@ class Case:
         if self.text is not None:
             return self.halves()
         calls = [json.dumps(call["function"], ensure_ascii=False) for call in self.reference.get("tool_calls", [])]
-        question = text_of(self.context[-1]["content"]) if self.context else ""
+        requests = [message for message in self.context if message["role"] == "user"] or self.context
+        question = text_of(requests[-1]["content"]) if requests else ""
         return question, "\n".join(filter(None, [self.reference.get("content"), *calls]))
 
     def images(self) -> list[str]:

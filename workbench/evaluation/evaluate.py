@@ -134,6 +134,7 @@ def _compared(
             after.cases[index],
             case.number in data.seen,
             case.images(),
+            tool=case.first_call["name"] if case.first_call else "",
         )
         for index, case in zip(both, cases, strict=True)
     ]

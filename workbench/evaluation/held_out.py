@@ -23,9 +23,12 @@ from workbench.inference.source import Source
 from workbench.progress import OnProgress
 from workbench.public_names import public_name
 from workbench.runs.execution.loading import training_data
+from workbench.runs.store.prepared_data import CAPTURES
 from workbench.units import counted
 
 _AS_TRAINED = ("max_length", "rope_scaling", "rope_factor", "image_size", "replies", "reasoning", "redact")
+# Those that say how data is understood. The others choose a part of it, and held-out data is another part.
+_READ_AS_TRAINED = ("aborted_turns", "failed_calls", "subagents", "tools_file", "log_model")
 _LABEL_SAMPLE = 3000  # training rows
 
 
@@ -54,10 +57,22 @@ def held_out(tuned: Source, other: Source | None, config: EvalConfig, on_progres
 
 
 def data_config(tuned: Source, config: EvalConfig) -> DataConfig:
-    """The rows are read as `config` says, and become tokens as they did in training."""
+    """The rows are read as `config` says or else as the run's were, and become tokens as they did in training."""
     trained = tuned.run.config if tuned.run else DataConfig(model=base_model(tuned, config) or tuned.location)
     values = {name: getattr(trained, name) for name in _AS_TRAINED}
     values |= {name: getattr(config, name) for name in (*describe(SourceConfig), "data", "skip_bad_rows")}
+    for name in _READ_AS_TRAINED if tuned.run else ():
+        if values[name] == describe(SourceConfig)[name].default:
+            values[name] = getattr(trained, name)
+    if config.data and not config.columns and trained.columns:
+        with suppress(InputError):  # reading the data will say what is wrong with it
+            named = {mapping.partition("=")[2].strip() for mapping in trained.columns}
+            if named <= set(sources.column_names(config.data, config)):
+                values["columns"] = trained.columns
+    if tuned.run and not config.captures:  # those that it was trained with, whatever has been captured since
+        copied = tuned.run.path / CAPTURES
+        values["captures"] = str(copied) if copied.is_dir() else "none"
+    values["shorten_preamble"] = True  # a length that was too small was refused before training
     values |= {"max_length": config.max_length} if config.max_length else {}
     return DataConfig.from_dict(values | {"model": config.base_model or trained.model, "val_fraction": 0})
 

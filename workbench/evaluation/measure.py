@@ -17,6 +17,7 @@ from workbench.errors import Failure, OutOfMemory
 from workbench.evaluation.cases import Case
 from workbench.evaluation.labels import plain_label
 from workbench.evaluation.result import Outcome
+from workbench.evaluation.tool_calls import call_checks, right_arguments
 from workbench.inference.batches import batches
 from workbench.inference.model import Model
 from workbench.paths import ASSETS
@@ -52,6 +53,7 @@ class Measurer:
                 outcome = outcomes[index]
                 outcome.reply, outcome.cut_off = reply, cut_off and cases[index].text is None
                 outcome.scores |= {name: (float(passed), 1) for name, passed in check(cases[index], reply).items()}
+                outcome.arguments = right_arguments(cases[index], reply)
         return outcomes
 
     def general_text(self) -> list[Outcome]:
@@ -124,7 +126,7 @@ def check(case: Case, reply: str) -> dict[str, bool]:
     if case.text is not None:
         return {"exact_match": reply.strip().startswith(case.halves()[1].strip())}
     reference, tools = answers.as_message(case.reference, case.tools), case.tools
-    checks = {"exact_match": answers.exact_match(reply, reference, tools)}
+    checks = {"exact_match": answers.exact_match(reply, reference, tools)} | call_checks(case, reply)
     if reference.get("tool_calls"):
         checks["tool_name"] = answers.same_tool_names(reply, reference, tools)
         checks["tool_arguments"] = answers.same_tool_calls(reply, reference, tools)

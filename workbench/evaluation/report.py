@@ -86,6 +86,17 @@ def confusion_table(evaluation: Evaluation, side: Side) -> tuple[list[str], list
     return ["Right label", "Taken for", "Cases"], [[given[right], given[reply], str(n)] for n, right, reply in frequent]
 
 
+def tool_table(evaluation: Evaluation) -> tuple[list[str], list[list[str]]]:
+    """A row for each tool that the references call, and each check or argument."""
+    rows = [
+        [tool, METRICS[name].label if name in METRICS else name, f"{base:.0%}", f"{tuned:.0%}", str(count)]
+        for tool, checks in evaluation.by_tool().items()
+        for name, shares in checks.items()
+        for base, tuned, count in [shares.values()]
+    ]
+    return ["Tool", "Metric", *table(evaluation)[0][1:3], "Cases"], rows
+
+
 def outcome_line(outcome: Outcome) -> str:
     checks = [f"{'✓' if passed else '✗'} {METRICS[name].label}" for name, passed in outcome.checks.items()]
     if outcome.cut_off:
@@ -102,6 +113,8 @@ def plain(evaluation: Evaluation, shown: int = 0) -> str:
     headers, rows = table(evaluation)
     lines = [title(evaluation), "", *_aligned(headers, rows)]
     lines += [line for remark in remarks(evaluation) for line in ("", remark)]
+    if evaluation.by_tool():
+        lines += ["", "By tool:", *_aligned(*tool_table(evaluation))]
     if evaluation.labels:
         lines += ["", f"Confusion matrix of {evaluation.tuned}:", *_aligned(*confusion_table(evaluation, "tuned"))]
     for heading, pairs in (("Improved", evaluation.most_improved()), ("Worsened", evaluation.most_worsened())):

@@ -31,8 +31,12 @@ METRICS = {
     "macro_f1": Metric("Macro F1", True),
     "final_number": Metric("Final number", True, True),
     "valid_json": Metric("Valid JSON", True, True),
+    "call_parses": Metric("Call parses", True, True),
+    "valid_call": Metric("Call fits its schema", True, True),
     "tool_name": Metric("Tool name right", True, True),
     "tool_arguments": Metric("Tool name and arguments right", True, True),
+    "edit_applies": Metric("Edit applies", True, True),
+    "no_loop": Metric("No loop", True, True),
     "no_needless_call": Metric("No needless tool call", True, True),
     "win_rate": Metric("Win rate (model-judged)", True),
     "general_loss": Metric("Loss on general text", False),
@@ -46,6 +50,7 @@ class Outcome:
     scores: dict[str, tuple[float, int]]
     reply: str | None = None
     cut_off: bool = False
+    arguments: dict[str, bool] = field(default_factory=dict)  # of the reference's first call: which were right
 
     @property
     def loss(self) -> float:
@@ -78,6 +83,7 @@ class Pair:
     seen: bool  # in the training data
     images: list[str]
     judgement: Judgement | None = None
+    tool: str = ""  # that the reference calls first
 
     @property
     def gain(self) -> tuple[int, float]:
@@ -134,6 +140,24 @@ class Evaluation:
         replies = [getattr(pair, side).reply or "" for pair in self.pairs]
         return Confusion.of(self.labels, [pair.reference for pair in self.pairs], replies)
 
+    def by_tool(self) -> dict[str, dict[str, dict[str, float]]]:
+        """For each tool that references call, and each check or argument: both models' shares, and the count."""
+        results: dict[str, dict[str, list[tuple[bool, bool]]]] = {}
+        for pair in sorted((pair for pair in self.pairs if pair.tool), key=lambda pair: pair.tool):
+            base, tuned = (
+                {name: passed for name, passed in outcome.checks.items() if name != "exact_match"}
+                | {f"argument {name}": right for name, right in outcome.arguments.items()}
+                for outcome in (pair.base, pair.tuned)
+            )
+            for name in (name for name in tuned if name in base):
+                results.setdefault(pair.tool, {}).setdefault(name, []).append((base[name], tuned[name]))
+
+        def shares(passes: list[tuple[bool, bool]]) -> dict[str, float]:
+            base, tuned = (sum(side) / len(passes) for side in zip(*passes, strict=True))
+            return {"base": base, "tuned": tuned, "count": len(passes)}
+
+        return {tool: {name: shares(passes) for name, passes in checks.items()} for tool, checks in results.items()}
+
     def votes(self) -> dict[str, int]:
         winners = [pair.judgement.winner for pair in self.pairs if pair.judgement]
         return {winner: winners.count(winner) for winner in ("tuned", "tie", "base")}
@@ -158,6 +182,8 @@ class Evaluation:
             "warnings": self.warnings,
             "one_answer": {side: self.only_answer(side) for side in SIDES},
         }
+        if by_tool := self.by_tool():
+            summary["by_tool"] = by_tool
         if self.labels:
             summary["labels"] = self.labels
             summary["confusion"] = {side: self.confusion(side).counts.tolist() for side in SIDES}

@@ -124,3 +124,22 @@ def _comparable(arguments: Any) -> str:
         return json.dumps(json.loads(text, parse_float=number), sort_keys=True)
     except ValueError:
         return text
+
+
+def fits_tool(call: Message, tool: Message) -> bool:
+    """Whether a function's `arguments` fit the tool's `parameters`. A schema that is itself broken refuses nothing."""
+    import jsonschema
+    import referencing.exceptions
+
+    schema = tool.get("parameters") or {}
+    try:
+        validator = jsonschema.validators.validator_for(schema)(schema, registry=referencing.Registry())
+        return validator.is_valid(call["arguments"])
+    except (
+        jsonschema.exceptions.UnknownType,
+        referencing.exceptions.Unresolvable,
+        re.error,
+        TypeError,
+        AttributeError,
+    ):
+        return True

@@ -37,3 +37,18 @@ def read_capture(path: Path) -> Capture:
         return Capture(**storage.read_versioned(path, FORMAT_VERSION))
     except TypeError:
         raise InputError(path, "is not a capture", "Make it again with `workbench agent capture`.") from None
+
+
+def read_captures(folder: str | None) -> dict[str, Capture]:
+    """By agent, as `--captures` names them: a folder, "none", or by default those that are kept."""
+    if folder == "none":
+        return {}
+    root = Path(folder).expanduser() if folder else capture_file("any").parent
+    if folder and not root.is_dir():
+        raise InputError("--captures", f"{folder} is not a folder", "Give a folder of captures, or none.")
+    return {capture.agent: capture for capture in map(read_capture, sorted(root.glob("*.json")))}
+
+
+def use_notice(agent: str) -> str:
+    """The kind of the notice that says that logs got this agent's capture."""
+    return f"captured preamble of {agent}"

@@ -58,5 +58,5 @@ def _schema(values: list[Any]) -> dict[str, Any]:
             by_key.setdefault(key, []).append(item)
         # Several chat templates can't render a parameter without a description.
         schema["properties"] = {key: _schema(found) | {"description": ""} for key, found in by_key.items()}
-        schema["required"] = [key for key, found in by_key.items() if len(found) == len(present)]
+        schema["required"] = []  # that every call so far gave an argument doesn't show that it is required
     return schema

@@ -8,10 +8,13 @@ from collections.abc import Iterator
 
 from workbench.config.source import LogConfig
 from workbench.data.logs import definitions
+from workbench.data.logs.calls import unwanted_calls
+from workbench.data.logs.captures import Capture, read_captures, use_notice
 from workbench.data.logs.log import Log, Turn
 from workbench.data.records import notice, parse_json
 from workbench.data.rows import Problem, Row
 from workbench.data.schemas.messages import Message
+from workbench.data.schemas.tools import Tool
 
 GROUP_PREFIX = "log-"
 _EMPTY = "replies without text or calls, left out"
@@ -24,6 +27,8 @@ class RowMaker:
     def __init__(self, options: LogConfig) -> None:
         self.options = options
         self.given_tools = definitions.read_tools_file(options.tools_file) if options.tools_file else []
+        self.captures = read_captures(options.captures)
+        self._real_tools: dict[str, Tool] = {}  # of the context that is being read
         self._group_of_reply: dict[bytes, str] = {}
         self._helpers: list[str] = []
 
@@ -38,14 +43,27 @@ class RowMaker:
         counts = Counter({f"{what}, left out": count for what, count in log.left_out.items()})
         group = self._group(log, where, counts)
         seen: set[Turn] = set()
-        contexts = [(context, self._messages(context, seen, counts)) for context in log.contexts]
-        contexts = [(context, messages) for context, messages in contexts if any(map(_is_trained, messages))]
-        calls = [call for _, messages in contexts for message in messages for call in message.get("tool_calls", ())]
-        for number, (context, messages) in enumerate(contexts, 1):
+        capture = None if log.subagent else self.captures.get(log.agent)  # a sub-agent has a prompt of its own
+        contexts, captured = [], False
+        for context in log.contexts:
             logged = {tool["function"]["name"]: tool for turn in context for tool in turn.tools}
-            tools = definitions.completed(list(logged.values()) or log.tools or self.given_tools, calls)
+            known = list(logged.values()) or log.tools or self.given_tools
+            if capture and not logged and not self.given_tools:
+                known, captured = [*capture.tools, *(tool for tool in log.tools if tool not in capture.tools)], True
+            self._real_tools = {tool["function"]["name"]: tool for tool in known}
+            messages = self._messages(context, seen, counts)
+            if any(map(_is_trained, messages)):
+                if capture and messages[0]["role"] != "system":
+                    messages, captured = [*_captured_prompt(capture, log), *messages], True
+                contexts.append((known, messages))
+        calls = [call for _, messages in contexts for message in messages for call in message.get("tool_calls", ())]
+        for number, (known, messages) in enumerate(contexts, 1):
+            tools = definitions.completed(known, calls)
             place = f"{where}, context {number}" if len(contexts) > 1 else where
             yield Row({"messages": messages} | ({"tools": tools} if tools else {}), place, group)
+        if captured and contexts:
+            what = f"what it lacks of the system prompt and tools comes from the capture of {log.agent}"
+            yield notice(use_notice(log.agent), where, what, "Give --captures none to read it as it is.", unit="logs")
         yield from _notices(log, where, counts, replies=len(seen))
         if not contexts:
             what = "the log has no reply to train"
@@ -125,11 +143,16 @@ class RowMaker:
         if turn.model and not _matches(turn.model, options.log_model):
             uses["replies of other models"] = "context"
         failed = {result.message["tool_call_id"] for result in results if result.failed}
+        unwanted = unwanted_calls(turn, results, self._real_tools)
+        for what in unwanted:
+            uses[f"replies with {what}"] = "context" if options.failed_calls == "auto" else options.failed_calls
+            if options.failed_calls == "train":
+                counts[f"replies with {what}, trained"] += 1
         if failed and options.failed_calls == "drop" and any(call.get("id") not in failed for call in turn.calls):
             message["tool_calls"] = [call for call in turn.calls if call.get("id") not in failed]
             results = [result for result in results if not result.failed]
             counts["failed calls beside good ones, left out"] += len(failed)
-        elif failed:
+        elif failed and options.failed_calls != "auto":
             uses["replies with a failed call"] = options.failed_calls
         counts.update(
             f"{what}, {'left out' if use == 'drop' else 'kept untrained'}"
@@ -142,6 +165,12 @@ class RowMaker:
             message["weight"] = 0
         names = {call.get("id"): call["function"]["name"] for call in turn.calls}
         return [message, *(result.message | {"name": names[result.message["tool_call_id"]]} for result in results)]
+
+
+def _captured_prompt(capture: Capture, log: Log) -> list[Message]:
+    """An agent's prompt may name the folder that it works in."""
+    folder = log.project or capture.folder
+    return [{"role": "system", "content": text.replace(capture.folder, folder)} for text in capture.system]
 
 
 def day_of(log: Log) -> str:

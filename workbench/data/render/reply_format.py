@@ -41,8 +41,8 @@ class ReplyFormat:
     def closing(self) -> str:
         """What a template writes at the end of a turn before the stop token, such as Cohere's `<|END_RESPONSE|>`."""
         stops = [self._renderer.decode([token]) for token in self._renderer.stop_tokens]
-        stop = next((stop for stop in stops if self._turn_end.endswith(stop)), None)
-        return self._turn_end.removesuffix(stop).strip() if stop else ""
+        stop = next((stop for stop in stops if self._turn_end.endswith(stop)), "")
+        return self._turn_end.removesuffix(stop).strip()
 
     @functools.cached_property
     def needs_translation(self) -> bool:

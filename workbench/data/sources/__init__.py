@@ -29,7 +29,7 @@ from workbench.data.sources.hub import list_hub
 from workbench.errors import InputError
 from workbench.progress import OnProgress, Progress, ignore
 
-READING_VERSION = 2  # raise it when the same file comes to give other rows, so that caches are rebuilt
+READING_VERSION = 3  # raise it when the same file comes to give other rows, so that caches are rebuilt
 _MOST_COLUMNS = 300
 _TELLING = 8  # this many records tell a log from other data
 
@@ -113,6 +113,8 @@ def fingerprint(source: str, options: SourceConfig) -> str:
     versions = [(file.name.removeprefix(source.rstrip("/")), file.size, file.version) for file in files]
     settings = reading_key(options.replace(tools_file=None))
     state = [READING_VERSION, options.data_kind, settings, RowMaker(options).given_tools, versions]
+    if captures := RowMaker(options).captures:
+        state.append(repr(captures))
     if options.columns and options.is_mix:  # the mapping may then be another source's
         state.append("mix")
     return hashlib.sha256(json.dumps(state).encode()).hexdigest()[:32]

@@ -203,7 +203,13 @@ class RowTokenizer:
         return itertools.repeat(content["prompt" if self.kind == "prompt" else "messages"])
 
     def _cut_into_windows(self, result: Tokenized) -> None:
-        windows = Windows(self.renderer, result.row.content["messages"], result.row.content.get("tools"), self.limit)
+        windows = Windows(
+            self.renderer,
+            result.row.content["messages"],
+            result.row.content.get("tools"),
+            self.limit,
+            self.config.shorten_preamble,
+        )
         for sequences in windows:
             self._truncate(result, sequences)
         _note_changes(result, windows.changes)

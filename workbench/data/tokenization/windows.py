@@ -9,6 +9,7 @@ import numpy as np
 from workbench.data.examples import TokenSequence
 from workbench.data.render import Message, Renderer, Tools
 from workbench.data.render.layout import is_trained
+from workbench.errors import InputError
 
 _LEAST_KEPT = 80  # characters of a shortened message
 
@@ -35,6 +36,7 @@ class Windows:
     messages: list[Message]
     tools: Tools
     limit: int
+    shorten_preamble: bool = False  # the system prompt and the tools, which an agent always sends whole
     changes: set[str] = field(default_factory=set)  # what the template needed
     cuts: Counter[str] = field(default_factory=Counter)
 
@@ -80,7 +82,7 @@ class Windows:
         lengths = [max(self.limit // share, _LEAST_KEPT) for share in (1, 4, 16)]
         squeezes = [_Squeeze(length) for length in lengths]
         squeezes += [_Squeeze(lengths[-1], False, length) for length in (None, 2 * self.limit, *lengths)]
-        if self.tools:
+        if self.tools and self.shorten_preamble:
             squeezes += [_Squeeze(lengths[-1], False, length, False) for length in (None, *lengths)]
         roomy = []
         for squeeze in squeezes:
@@ -89,6 +91,11 @@ class Windows:
                 return squeeze
             if sequence.trained.argmax() <= self.limit // 2:
                 roomy.append(squeeze)
+        has_preamble = self.tools or self.messages[0]["role"] == "system"
+        if has_preamble and not self.shorten_preamble and sequence.trained.argmax() >= self.limit:
+            needed = -(-len(self._last_reply(turn, turn, squeezes[0])) // 256) * 256
+            what = f"{self.limit} tokens leave no room for a reply after a conversation's system prompt and tools"
+            raise InputError("--max-length", what, f"Give {needed} or more, or add --shorten-preamble.")
         return roomy[0] if roomy else squeezes[-1]
 
     def _most_that_fit(self, turns: list[int], start: int, squeeze: _Squeeze, guess: int) -> int:
@@ -129,7 +136,9 @@ class Windows:
             {*(place for place in self._opening if place < held[0]), *held, *([] if request is None else [request])}
         ):
             message = self.messages[index]
-            if message["role"] != "assistant":
+            if message["role"] == "system" and not self.shorten_preamble:
+                pass
+            elif message["role"] != "assistant":
                 message = _shorten(
                     message, squeeze.result_length if message["role"] == "tool" else squeeze.request_length
                 )

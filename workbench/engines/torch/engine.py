@@ -35,7 +35,7 @@ from workbench.engines.torch.fast.stack import Forward, PackTensors, Stack
 from workbench.engines.torch.fast.traversal import Ancestors, Place
 from workbench.engines.torch.generation import FastDecoder, copy_tokens
 from workbench.engines.torch.images import EncodedImages, TorchFeatures
-from workbench.engines.torch.library_generation import LibraryDecoder, example_cache
+from workbench.engines.torch.library_generation import LibraryDecoder, probe_cache
 from workbench.engines.torch.model import loading
 from workbench.engines.torch.model.lora import Adapters
 from workbench.engines.torch.model.quantized import QuantizedLinear, quantize_embeddings
@@ -229,12 +229,12 @@ class TorchEngine(BaseEngine):
         recurrent = any(layer.recurrent for layer in self.architecture.layers)
         tuned = self.config.packing != "off" and self.architecture.path == "tuned"
         if not tuned or recurrent or long_rope_threshold(self.model_config):
-            return LibraryDecoder(self.model, self._example_cache, weights, images)
+            return LibraryDecoder(self.model, self._cache_probe, weights, images)
         return FastDecoder(self._stack, self._replayable, weights, images)
 
     @functools.cached_property
-    def _example_cache(self) -> Any:
-        return example_cache(self.model)
+    def _cache_probe(self) -> Any:
+        return probe_cache(self.model)
 
     _copy_tokens = staticmethod(copy_tokens)
 

@@ -3,7 +3,7 @@
 import copy
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -29,18 +29,37 @@ _MERGEABLE = (
 )
 
 
+class CacheProbe(NamedTuple):
+    example: Any  # a cache that the model has made for itself, which shows its kinds of layer
+    can_resume: bool
+
+
 @torch.no_grad()
-def example_cache(model: nn.Module) -> Any:
-    """The cache that the model makes for itself, which shows what kinds of layer it has."""
-    return model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device), use_cache=True).cache
+def probe_cache(model: nn.Module) -> CacheProbe:
+    """Some recurrent layers, such as Mamba's, start from an empty state whenever they get more than one token."""
+    tokens = torch.arange(1, 7, device=model.device)[None]
+    example = model(input_ids=tokens[:, :3], use_cache=True).cache
+    states = [layer for layer in getattr(example, "layers", ()) if isinstance(layer, LinearAttentionLayer)]
+    if not any(state is not None for layer in states for state in layer.recurrent_states.values()):
+        return CacheProbe(example, True)
+    kept, disturbed = copy.deepcopy(example), copy.deepcopy(example)
+    for layer in disturbed.layers:
+        for state in getattr(layer, "recurrent_states", {}).values():
+            if state is not None:
+                state += 1
+    logits = [model(input_ids=tokens[:, 3:], cache=cache, use_cache=True).logits for cache in (kept, disturbed)]
+    return CacheProbe(example, not torch.equal(*logits))
 
 
 class LibraryDecoder(TorchDecoder):
     """Each row is prefilled alone, and the rows' caches are then merged into one batch, padded on the left."""
 
-    def __init__(self, model: nn.Module, example: Any, weights: Weights, images: Images) -> None:
+    def __init__(self, model: nn.Module, probe: CacheProbe, weights: Weights, images: Images) -> None:
         super().__init__(model.device, weights, images)
+        example, self.can_resume = probe
         self._model, self._example = model, example
+        if not self.can_resume:
+            self.chunk_tokens = 2**31
         layers = example.layers if type(example) is DynamicCache else [example]
         self._attention = [index for index, layer in enumerate(layers) if _is_full_attention(layer)]
         self.needs_snapshots = len(self._attention) < len(layers)

@@ -1,6 +1,7 @@
 """From a run's folder to a trainer: a new one, or one that stands at the last sound checkpoint."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -71,8 +72,17 @@ def load_run(
 
 def training_data(run: Run, on_progress: OnProgress = ignore) -> Prepared:
     """What the run was trained and validated on: as it has kept it, or else as its sources read now."""
-    data = prepared_data.kept(run, run.checkpoint("last")) if run.checkpoints() else None
-    return data or cast(Prepared, load_data(starting_config(run, on_progress), on_progress))
+    last = run.checkpoint("last") if run.checkpoints() else None
+    data = prepared_data.kept(run, last) if last else None
+    return data or cast(Prepared, load_data(_as_first_read(starting_config(run, on_progress), last), on_progress))
+
+
+def _as_first_read(config: TrainConfig, checkpoint: Checkpoint | None) -> TrainConfig:
+    """The first release knew no captures, and shortened a preamble unasked."""
+    with suppress(Damaged):
+        if checkpoint and prepared_data.KEEPS_DATA not in checkpoint.record():
+            return config.replace(captures="none", shorten_preamble=True)
+    return config
 
 
 def last_sound_checkpoint(run: Run) -> Checkpoint | None:
@@ -97,7 +107,7 @@ def _data_for(run: Run, config: TrainConfig, checkpoint: Checkpoint | None, on_p
         return load_data(config, on_progress)
     if not (data := prepared_data.kept(run, checkpoint)):
         log.info("Reading the run's sources again.")
-        return load_data(config, on_progress)
+        return load_data(_as_first_read(config, checkpoint), on_progress)
     for source in prepared_data.changed_sources(run):
         log.warning("%s has changed since the run began. The run goes on with the data that it has kept.", source)
     check_data(config, data)

@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 from workbench.config.train import TrainConfig
 from workbench.data import split
 from workbench.data.cache import Cache, Examples, all_caches
+from workbench.data.logs.captures import capture_file, read_captures, use_notice, write_capture
 from workbench.data.prepare import Prepared, example_families
 from workbench.data.render import Renderer
 from workbench.errors import Damaged, InputError
@@ -24,6 +25,7 @@ from workbench.storage import link_files, new_folder
 log = logging.getLogger(__name__)
 
 KEEPS_DATA = "keeps_data"  # in a checkpoint's record; those of the first release lack it
+CAPTURES = "captures"  # in a run's folder: those that its logs were given
 _SPLIT, FORMAT_VERSION = "split.safetensors", 1
 
 
@@ -36,6 +38,9 @@ def keep(run: Run, data: Prepared) -> None:
         link_files(data.cache.folder, scratch)
         arrays = {"train": data.train.indices, "validation": data.validation.indices, "limit": np.array([data.limit])}
         save_file(arrays, scratch / _SPLIT, {"format_version": str(FORMAT_VERSION)})
+    for agent, capture in read_captures(run.config.captures).items():
+        if use_notice(agent) in data.cache.summary["problem_counts"]:
+            write_capture(capture, run.path / CAPTURES / capture_file(agent).name)
 
 
 def kept(run: Run, checkpoint: Checkpoint) -> Prepared | None:
