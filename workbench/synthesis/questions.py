@@ -1,5 +1,6 @@
 """Questions and answers from documents. A small teacher copes, as it is asked about one sentence at a time."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePath
@@ -24,6 +25,7 @@ _KEPT_SHARE = 0.5  # of a question's longer words, in its paraphrase
 _STEM = 5  # letters by which words are compared, so that "holds" matches "holding"
 _NEGATIONS = {"no", "not", "never", "none", "cannot"}
 _FILLERS = "a an the it they you is are was be has have of in on to for and yes"
+_NAME = re.compile(r"(?<=[a-z] )[A-Z][a-z]+")
 _QUESTION_FORM = {"question": text_field(250), "answer": text_field(250)}
 _PARAPHRASE_FORM = {"question": text_field(250)}
 
@@ -128,7 +130,10 @@ def is_supported(answer: str, sentence: str, question: str) -> bool:
 
 
 def _asks_the_same(paraphrase: str, question: str) -> bool:
-    """It keeps the question's numbers, and enough of its longer words to be about the same thing."""
+    """It keeps the question's numbers and enough of its longer words, and brings in no name of its own."""
+    names = " ".join(_NAME.findall(paraphrase))
+    if _stems(names) - _stems(question):  # small teachers take them from the prompt's examples
+        return False
     new, old = _stems(paraphrase), _stems(question)
     telling = {word for word in old if len(word) > 3 or not word.isascii()}
     same_numbers = {word for word in new ^ old if word[0].isdigit()} == set()
