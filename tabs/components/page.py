@@ -81,7 +81,7 @@ class Page:
         if not tab and (training := next((run for run in all_runs() if run.is_locked()), None)):
             tab, run = "Train", training.name
         names = [tab.id for tab in self._tabs]
-        return self.settings.value | _valid_settings(stored), run, self.go_to(tab if tab in names else names[0])
+        return self.settings.value | _valid_settings(stored), run, self.go_to(tab if tab and tab in names else names[0])
 
     def _switch_timers(self, opened: gr.Tab) -> dict[gr.Timer, gr.Timer]:
         return {timer: gr.Timer(active=tab is opened) for timer, tab in self._timers.items()}
