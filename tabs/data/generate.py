@@ -11,9 +11,10 @@ import gradio as gr
 from tabs.components import views
 from tabs.components.forms import Form
 from tabs.components.jobs import Call, Job
-from tabs.components.page import Page, Shown, Widgets
+from tabs.components.page import Page, Shown
+from tabs.components.pickers import data_choices
 from tabs.components.sending import Sending
-from tabs.data.sources import Apply, instead
+from tabs.data.sources import instead
 from workbench.config.settings import describe
 from workbench.config.source import SourceConfig
 from workbench.config.teacher import SUGGESTED_TEACHERS, GenerateConfig
@@ -52,29 +53,29 @@ class Generate:
             self._job = Job(self._form, elem_id="generate-status")
             self._try, self._write = self._sending.lay_out(self._job, "Try a few rows", "Write the dataset")
 
-    def wire(self, apply: Apply, state: Widgets, changed: Widgets) -> None:
-        """`apply` takes changes and the values of `state`, and returns updates for `changed`."""
+    def wire(self) -> Any:
+        """Returns the event after which the Data tab's fields may name the new dataset."""
         source = self._data_form.widgets_of("data", *describe(SourceConfig))
-        inputs = [*state, *source, *self._form.widgets, self._prompts, self._sending.key, self._name]
+        inputs = [*source, *self._form.widgets, self._prompts, self._sending.key, self._name]
 
-        def on(button: gr.Button, work: Callable[[Call, GenerateConfig, Shown], Shown]) -> None:
+        def on(button: gr.Button, work: Callable[[Call, GenerateConfig, Shown], Shown]) -> Any:
             def run(call: Call, *values: Any) -> Shown:
                 shown = dict(zip(inputs, values, strict=True))
                 with self._config(shown) as config:
                     return work(call, config, shown)
 
-            self._job.on(button.click, run, inputs, [*self._sending.outputs, *changed])
-
-        def write(call: Call, config: GenerateConfig, shown: Shown) -> Shown:
-            name = (shown[self._name] or "").strip()
-            generated = call(f"{_ENTRY}:generate", config, name, key=shown[self._sending.key])
-            chosen = apply(instead(generated.name), *(shown[widget] for widget in state))
-            kept = views.note(f"Kept as {generated.name}.", "good")
-            return chosen | self._sending.done() | {self._job.status: kept + _outcome(generated)}
+            return self._job.on(button.click, run, inputs, [*self._sending.outputs, *self._data_form.widgets])
 
         on(self._estimate, lambda call, config, shown: self._sending.ask(call(f"{_ENTRY}:estimate", config)))
         on(self._try, self._try_a_few)
-        on(self._write, write)
+        return on(self._write, self._write_dataset)
+
+    def _write_dataset(self, call: Call, config: GenerateConfig, shown: Shown) -> Shown:
+        generated = call(f"{_ENTRY}:generate", config, (shown[self._name] or "").strip(), key=shown[self._sending.key])
+        chosen = self._data_form.updates(instead(generated.name))
+        chosen[self._data_form.fields["data"]] = gr.Dropdown(choices=data_choices(), value=[generated.name])
+        kept = views.note(f"Kept as {generated.name}.", "good")
+        return chosen | self._sending.done() | {self._job.status: kept + _outcome(generated)}
 
     def _try_a_few(self, call: Call, config: GenerateConfig, shown: Shown) -> Shown:
         return {self._job.status: _outcome(call(f"{_ENTRY}:try_a_few", config, shown[self._sending.key]))}

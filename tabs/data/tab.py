@@ -14,7 +14,9 @@ from tabs.components.pickers import data_choices, model_picker
 from tabs.components.presets import for_objective
 from tabs.components.results import Result
 from tabs.data import views as data_views
+from tabs.data.generate import Generate
 from tabs.data.reading import Reading
+from tabs.data.review import ReviewPanel
 from tabs.data.sources import IN_TURN, NewSource, instead
 from workbench.config import mix
 from workbench.config.data import DataConfig
@@ -49,7 +51,7 @@ def build(page: Page) -> None:
             tab.lay_out_choices()
         with gr.Column(scale=3, min_width=320, elem_id="data-results"):
             tab.lay_out_results()
-    tab.wire()
+    tab.wire(Generate(page, tab.form), ReviewPanel(page, tab.form))
 
 
 def _edits(field: Any) -> tuple[Any, ...]:
@@ -113,7 +115,7 @@ class _DataTab:
             self.charts, self.findings = clickable(elem_id="data-charts"), clickable(elem_id="data-findings")
         self.again = gr.Button("Read again", size="md", visible=False)
 
-    def wire(self) -> None:
+    def wire(self, generate: Generate, review: ReviewPanel) -> None:
         page, form = self.page, self.form
         fields = [page.settings, self.asked, self.job.subprocesses]
         changed = [page.settings, self.asked, *form.widgets]
@@ -123,7 +125,9 @@ class _DataTab:
         self.job.on(look, self.inspect, form.widgets, [*results, *self.reading.outputs])
         kept = self.keeping.on(self.keep.click, self.keep_copy, [self.name, *form.widgets], form.widgets)
         # Only afterwards: from within a job, the change of `asked` would reach the browser before the new fields.
-        kept.then(self.take_fields, [*fields, *form.widgets], [page.settings, self.asked], **IN_TURN)
+        for added in (kept, generate.wire()):
+            added.then(self.take_fields, [*fields, *form.widgets], [page.settings, self.asked], **IN_TURN)
+        review.wire(self.apply, fields, changed)
 
         page.on_open(self.opened, fields, changed)
         notices.on_fix([self.job.status, self.row, self.findings], self.apply, fields, changed, **IN_TURN)

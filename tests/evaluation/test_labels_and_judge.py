@@ -6,6 +6,7 @@ import pytest
 from sklearn.metrics import confusion_matrix, f1_score
 
 from tests.taught import GREETING, exchange, write_rows
+from workbench import TrainConfig, Trainer
 from workbench.api import train
 from workbench.cli import main
 from workbench.evaluation import report, stored
@@ -88,3 +89,8 @@ def test_a_judge_that_fails_loses_no_measurement(taught, greetings, stand_in):
 def test_a_local_model_judges(taught, greetings):
     evaluation = evaluate(taught, data=greetings, judge="taught", max_tokens=30, limit=1, teacher_max_tokens=600)
     assert evaluation.judge == "taught" and sum(evaluation.votes().values()) == 1
+
+
+def test_a_small_table_of_labels_gets_more_than_one_pass(tiny_model):
+    config = TrainConfig(model=tiny_model, data="support-tickets")
+    assert [Trainer.load(chosen).steps for chosen in (config, config.replace(epochs=1))] == [8 * 19, 19]

@@ -18,7 +18,13 @@ class ScheduleConfig(Settings):
 
     objective: str = setting("sft", "")  # `TrainConfig` adds the choices and the help, from the registered objectives
     steps: int | None = setting(None, "Optimizer steps to take, in place of epochs.", least=1, resume=True)
-    epochs: float | None = setting(None, "Passes over the data. Default: 1.", above=0, most=1e6, resume=True)
+    epochs: float | None = setting(
+        None,
+        "Passes over the data. Default: 1; up to 10 for a small table of texts and labels.",
+        above=0,
+        most=1e6,
+        resume=True,
+    )
     batch_size: int = setting(8, "Examples (GRPO: prompts) in each step, over all workers.", least=1, sweep=True)
     lr: float | None = setting(
         None, "Peak learning rate. Default: suits the objective and the method.", least=0, sweep=True

@@ -44,6 +44,11 @@ class Prepared:
         return self.cache.summary["kind"]
 
     @property
+    def is_labelled_text(self) -> bool:
+        """Whether it was read from columns of text and label, as a classifier's rows."""
+        return "text and label" in self.cache.summary["problem_counts"]
+
+    @property
     def longest(self) -> int:
         return max(int(part.column("longest").max(initial=0)) for part in (self.train, self.validation))
 

@@ -14,6 +14,7 @@ from workbench.config.settings import describe
 from workbench.config.train import TrainConfig
 from workbench.data.examples import Example, check_vocabulary
 from workbench.data.packing import Pack
+from workbench.data.prepare import Prepared
 from workbench.engines import load_engine, require_loadable
 from workbench.engines.planning import frozen_bytes
 from workbench.engines.protocol import Arrays, Engine
@@ -70,6 +71,8 @@ class Trainer:
     ) -> Self:
         """The model comes last, so that bad input is refused before the long wait for it."""
         data = data or load_data(config, on_progress)
+        if isinstance(data, Prepared) and data.is_labelled_text:
+            config = schedule.for_classifier(config, len(data.train))
         objective = objective or make_objective(schedule.resolve(config, len(data.train)), data)
         require_loadable(config)
         model_folder(config.model, not config.from_scratch, on_progress)

@@ -10,12 +10,21 @@ from workbench.config.train import TrainConfig
 from workbench.data.examples import Example, TokenSequence
 
 _SCRATCH_LR = 1e-3
+_CLASSIFIER_STEPS, _MOST_CLASSIFIER_EPOCHS = 150, 10
 
 
 def resolve(config: TrainConfig, examples: int, updates: int | None = None) -> TrainConfig:
     """Choose the settings that were left open. `updates` is as for `total_steps`."""
     defaults = _defaults(config, total_steps(config, examples, updates))
     return config.replace(**{name: value for name, value in defaults.items() if getattr(config, name) is None})
+
+
+def for_classifier(config: TrainConfig, examples: int) -> TrainConfig:
+    """A label is a token or two, so one pass over a small table is too few steps for a model to learn the task."""
+    if config.steps or config.epochs:
+        return config
+    passes = math.ceil(_CLASSIFIER_STEPS / batches_per_epoch(config, examples))
+    return config.replace(epochs=min(passes, _MOST_CLASSIFIER_EPOCHS))
 
 
 def reopened(config: TrainConfig, steps: int | None) -> TrainConfig:
