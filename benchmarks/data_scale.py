@@ -114,7 +114,10 @@ def time_logs(config: DataConfig, turns: int, text: Text) -> dict[str, Any]:
     logs = [Row({"messages": agent_log(length, text)}, "log") for length in (20, turns, 10 * turns)]
     seconds: dict[int, list[float]] = {}
     for limit in WINDOW_LIMITS:
-        row_tokenizer, times = RowTokenizer(load_renderer(config), config, "supervised", limit), []
+        row_tokenizer, times = (
+            RowTokenizer(load_renderer(config), config.replace(shorten_preamble=True), "supervised", limit),
+            [],
+        )
         for row in logs:
             start = time.process_time()
             row_tokenizer.tokenize([row])

@@ -36,7 +36,7 @@ def run_agent(
             model = server.load(source, loading, on_progress)
         if base and not model.base_name:
             raise InputError("--base", f"{model.name} is not a run or adapter, so it has no base model", "Drop it.")
-        endpoint = Endpoint(server.address, BASE if base else TUNED, model.context, model.renderer.sees)
+        endpoint = Endpoint(server.address, BASE if base else TUNED, model.context, model.renderer.takes_images)
         log_file = paths.home() / "agent-server.log"
         log.warning("%s", agent.approvals)
         log.info("Starting %s on %s, with a context of %d tokens.", agent.title, model.name, model.context)

@@ -70,7 +70,7 @@ def _config(arguments: argparse.Namespace) -> None:
         raise InputError("--port", f"{arguments.port} is not a port", "Give a number from 1 to 65535.")
     context = ServeSettings(context_length=arguments.context_length).context_length
     context = context or min(_USUAL_CONTEXT, model_context(source, LoadSettings()))
-    takes_images = load_renderer(source, LoadSettings()).sees
+    takes_images = load_renderer(source, LoadSettings()).takes_images
     endpoint = Endpoint(f"http://127.0.0.1:{arguments.port}/v1", TUNED, context, takes_images)
     serve = ["workbench", "serve", arguments.source, "--port", str(arguments.port), "--context-length", str(context)]
     log.warning("%s", agent.approvals)

@@ -38,7 +38,7 @@ def right_arguments(case: Case, reply: str) -> dict[str, bool]:
     if not wanted:
         return {}
     calls = _functions(as_message(reply, case.tools))
-    given = next((call["arguments"] for call in calls if call["name"] == wanted["name"]), {})
+    given: Message = next((call["arguments"] for call in calls if call["name"] == wanted["name"]), {})
     return {key: key in given and given[key] == value for key, value in wanted["arguments"].items()}
 
 

@@ -90,7 +90,7 @@ class Tuned:
 
     @functools.cached_property
     def trained_on_images(self) -> bool:
-        if not self.renderer.sees:
+        if not self.renderer.takes_images:
             return False
         try:
             return bool(self.examples.cache.summary["images"])
@@ -100,7 +100,9 @@ class Tuned:
     @property
     def needs_vision(self) -> bool:
         """Whether the language model alone, which is all that mlx-lm loads, would not do."""
-        return self.renderer.sees and (self.config["model_type"] not in _ALONE_IN_MLX_LM or self.trained_on_images)
+        return self.renderer.takes_images and (
+            self.config["model_type"] not in _ALONE_IN_MLX_LM or self.trained_on_images
+        )
 
     @property
     def _adapter_settings(self) -> EngineConfig | None:

@@ -157,7 +157,7 @@ def _notices(tuned: Tuned, export: Export) -> Iterator[str]:
         yield f"There is no peft export of this run, since {obstacle}."
     if export.format == "merged" and tuned.loses_tower:
         yield "This is the language model alone: the base model's image and audio towers are not converted from MLX."
-    if export.is_for_mlx and tuned.renderer.sees:
+    if export.is_for_mlx and tuned.renderer.takes_images:
         yield "mlx-lm loads only the language model, which takes no images."
     if export.base_config:
         yield "The base model needs settings that an adapter can't hold: load it as the card shows."

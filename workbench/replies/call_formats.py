@@ -73,7 +73,7 @@ def _read_invocations(body: str, tools: Tools) -> list[Message]:
 
 def _read_python_calls(body: str, tools: Tools) -> list[Message]:
     """`name(key=value)`, in a list (LFM2) or one on each line (OLMo 3)."""
-    scanner, calls = Scanner(body[1:-1] if body.startswith("[") and body.endswith("]") else body), []
+    scanner, calls = Scanner(body[1:-1] if body.startswith("[") and body.endswith("]") else body), list[Message]()
     while not scanner.at_end() or not calls:
         if not (name := scanner.match(_NAME)) or not scanner.take("("):
             return read_json_calls(body, tools)

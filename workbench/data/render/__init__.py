@@ -143,7 +143,7 @@ class Renderer:
         return self.images.processor
 
     @property
-    def sees(self) -> bool:
+    def takes_images(self) -> bool:
         return self.processor is not None
 
     @property

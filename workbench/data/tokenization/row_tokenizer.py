@@ -128,7 +128,7 @@ class RowTokenizer:
         result.row = replace(result.row, content=content)
         tools = content.get("tools")
         asked = (message["content"] for message in messages_of(content) if message["role"] == "user")
-        if self.renderer.sees and any(PLACEHOLDER in text for text in asked):
+        if self.renderer.takes_images and any(PLACEHOLDER in text for text in asked):
             result.note("placeholder as text", f"it has {PLACEHOLDER} but no image for it", 'List one in "images".')
         if self.kind == "prompt":
             return [self.renderer.lay_out_prompt(content["prompt"], tools)]

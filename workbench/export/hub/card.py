@@ -38,7 +38,9 @@ def write_model_card(tuned: "Tuned", export: Export) -> None:
         # The Hub takes only its own ids here.
         "base_model": base if "/" in base and not settings.from_scratch else None,
         "library_name": "mlx" if export.is_for_mlx else "transformers" if export.format == "merged" else export.format,
-        "pipeline_tag": "image-text-to-text" if tuned.renderer.sees and not export.is_for_mlx else "text-generation",
+        "pipeline_tag": "image-text-to-text"
+        if tuned.renderer.takes_images and not export.is_for_mlx
+        else "text-generation",
         "tags": ["finetune-workbench", settings.objective, settings.method],
         **licence,
     }

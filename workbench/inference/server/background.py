@@ -80,7 +80,7 @@ def _start_serving(
     def load_and_serve() -> None:
         try:
             model = server.load(find_source(source), loading, on_progress)
-            started.set_result(Serving(model.name, server.address, model.context, model.renderer.sees))
+            started.set_result(Serving(model.name, server.address, model.context, model.renderer.takes_images))
         except Exception as error:
             started.set_exception(error)
         else:

@@ -38,7 +38,7 @@ class Job:
 
     def run(self, model: Model, recorder: Recorder | None) -> None:
         try:
-            if not model.renderer.sees:
+            if not model.renderer.takes_images:
                 self.request = dataclasses.replace(
                     self.request, messages=list(map(_without_result_images, self.request.messages))
                 )

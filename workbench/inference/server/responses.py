@@ -157,7 +157,8 @@ class Response(Exchange):
 
     def _items(self, instructions: str | None, given: str | list[Json]) -> list[Json]:
         items: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
-        for item in [{"role": "user", "content": given}] if isinstance(given, str) else given:
+        listed: list[Json] = [{"role": "user", "content": given}] if isinstance(given, str) else given
+        for item in listed:
             kind = item.get("type", "message")
             if kind == "item_reference":
                 raise ApiError(400, "Nothing is stored, so send the item itself in place of a reference.", "input")
