@@ -219,6 +219,16 @@ def test_todays_families_as_they_are_published(trained, llama_cpp_alone, tmp_pat
     assert_close(export(trained(model=model, steps=2), GGUF))
 
 
+@needs("ollama")
+@pytest.mark.thorough
+@pytest.mark.parametrize("family", ["qwen3_5_vl", "lfm2", "smollm3", "phi3"])
+def test_ollama_runs_todays_families(trained, monkeypatch, tmp_path, family):
+    monkeypatch.setitem(verify._CONSUMERS, "gguf", ["Ollama"])
+    changes = {"num_hidden_layers": 4, "no_rope_layer_interval": 4} if family == "smollm3" else {}
+    model = as_published(tmp_path / "model", family, **changes)
+    assert_close(export(trained(model=model), GGUF))
+
+
 def test_a_way_of_splitting_is_known_however_it_is_spelt():
     from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
