@@ -140,7 +140,7 @@ class ReviewPanel:
         on(self._undo.click, self._take_back)
         on(self._save.click, save, state)
         on(self._apply.click, self._edit)
-        on(self._drop.click, lambda review, shown: review.drop([shown[self._row]]) or self._closed())
+        on(self._drop.click, self._drop_row)
         self._table.click(handler(self._open_row), self._name, outputs, **_IN_TURN)
 
     def _wanted(self, shown: Shown) -> RowFilter:
@@ -188,6 +188,10 @@ class ReviewPanel:
         typed = zip((shown[self._prompt], shown[self._reply]), entries.last_exchange(row.content), strict=True)
         prompt, reply = (None if new == old else new for new, old in typed)
         review.edit(shown[self._row], entries.with_texts(entries.from_json(shown[self._json], row), prompt, reply))
+        return self._closed()
+
+    def _drop_row(self, review: Review, shown: Shown) -> Shown:
+        review.drop([shown[self._row]])
         return self._closed()
 
     def _take_back(self, review: Review, shown: Shown) -> Shown:

@@ -15,6 +15,7 @@ from workbench.data.examples import Example
 from workbench.data.quality import cleaning
 from workbench.data.render import Renderer
 from workbench.data.rows import Problem, Row
+from workbench.data.schemas import columns
 from workbench.data.tokenization import pipeline
 from workbench.errors import InputError
 from workbench.progress import OnProgress, ignore
@@ -43,10 +44,11 @@ class Prepared:
     def kind(self) -> DataKind:
         return self.cache.summary["kind"]
 
-    @property
-    def is_labelled_text(self) -> bool:
-        """Whether it was read from columns of text and label, as a classifier's rows."""
-        return "text and label" in self.cache.summary["problem_counts"]
+    def is_labelled_text(self, config: DataConfig) -> bool:
+        """Whether it was read from a table of texts and their labels."""
+        if self.kind != "supervised" or not self.cache.summary.get("balance", {}).get("labels"):
+            return False
+        return any(columns.classifies(sources.column_names(source, config)) for source in config.data)
 
     @property
     def longest(self) -> int:

@@ -23,7 +23,7 @@ class Score(NamedTuple):
 
     value: float
     rises: bool  # more is better
-    count: int
+    questions: int
     by_question: list[float]  # where the value is their mean; otherwise empty
 
 
@@ -66,7 +66,7 @@ def compare_scores(base: dict[str, Score], tuned: dict[str, Score]) -> dict[str,
             paired = before.by_question and after.by_question
             interval = mean_difference_interval(before.by_question, after.by_question) if paired else None
             is_share = after.rises and name.partition("/")[2].startswith(("acc", "exact_match"))
-            measurement = Measurement(before.value, after.value, interval, after.count)
+            measurement = Measurement(before.value, after.value, interval, after.questions)
             compared[name] = Metric(name, is_share, rises=after.rises), measurement
     return compared
 

@@ -207,4 +207,5 @@ class Evaluation:
 
 def _read_pair(content: dict[str, Any]) -> Pair:
     judgement = Judgement(**content["judgement"]) if content.get("judgement") else None
-    return Pair(**content | {side: Outcome(**content[side]) for side in SIDES} | {"judgement": judgement})
+    base, tuned = (Outcome(**content[side]) for side in SIDES)
+    return replace(Pair(**content), base=base, tuned=tuned, judgement=judgement)

@@ -1,5 +1,6 @@
 """From documents, prompts or a few examples to a kept dataset that a teacher wrote."""
 
+import dataclasses
 import itertools
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -71,7 +72,7 @@ def generate(
     library.add_rows(
         name, {part: rows for part, rows in parts.items() if rows}, f"model-written by {outcome.teacher}", replace
     )
-    return Generated(**vars(outcome) | {"name": name})
+    return dataclasses.replace(outcome, name=name)
 
 
 def _write(config: GenerateConfig, key: str | None, on_progress: OnProgress) -> tuple[Generated, dict[str, list[Row]]]:

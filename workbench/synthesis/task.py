@@ -49,7 +49,7 @@ class Task(abc.ABC):
         return [items[index] for index in sorted(self.random.permutation(len(items))[: self.config.limit])]
 
     def fill_forms(self, teacher: Teacher, requests: list[TeacherRequest], task: str) -> list[dict[str, str] | None]:
-        forms = []
+        forms: list[dict[str, str] | None] = []
         for request, answer in zip(requests, teacher.ask(requests, task), strict=True):
             if form := answer.filled(request):
                 forms.append({name: form[name].strip() for name in request.fields or ()})

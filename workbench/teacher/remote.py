@@ -134,7 +134,7 @@ class RemoteTeacher:
 
 def _sent(message: Message) -> Message:
     """A canonical message as the API spells it."""
-    sent = {key: message[key] for key in ("role", "content", "tool_call_id") if key in message}
+    sent: Message = {key: message[key] for key in ("role", "content", "tool_call_id") if key in message}
     if isinstance(sent.get("content"), list):
         sent["content"] = [
             {"type": "image_url", "image_url": {"url": embedded(part["image"])}} if part["type"] == "image" else part

@@ -71,7 +71,7 @@ class Trainer:
     ) -> Self:
         """The model comes last, so that bad input is refused before the long wait for it."""
         data = data or load_data(config, on_progress)
-        if isinstance(data, Prepared) and data.is_labelled_text:
+        if not (config.steps or config.epochs) and isinstance(data, Prepared) and data.is_labelled_text(config):
             config = schedule.for_classifier(config, len(data.train))
         objective = objective or make_objective(schedule.resolve(config, len(data.train)), data)
         require_loadable(config)

@@ -21,8 +21,6 @@ def resolve(config: TrainConfig, examples: int, updates: int | None = None) -> T
 
 def for_classifier(config: TrainConfig, examples: int) -> TrainConfig:
     """A label is a token or two, so one pass over a small table is too few steps for a model to learn the task."""
-    if config.steps or config.epochs:
-        return config
     passes = math.ceil(_CLASSIFIER_STEPS / batches_per_epoch(config, examples))
     return config.replace(epochs=min(passes, _MOST_CLASSIFIER_EPOCHS))
 

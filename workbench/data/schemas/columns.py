@@ -165,6 +165,12 @@ def answer_column(names: tuple[str, ...], chosen: Chosen) -> str | None:
     return next((name for name in names if _FIELD_OF.get(normalize(name)) == "response"), None)
 
 
+def classifies(names: Iterable[str]) -> bool:
+    """Whether a class is all that these columns have for an answer."""
+    known = set(map(normalize, names))
+    return not known.isdisjoint(_CLASSES) and {"response", "messages"}.isdisjoint(map(_FIELD_OF.get, known))
+
+
 def is_class_column(name: str) -> bool:
     return normalize(name) in _CLASSES
 
