@@ -10,6 +10,7 @@ from workbench.inference.conversation import Reply
 from workbench.inference.dialogue import Answer, Attachment, Dialogue, Turn
 from workbench.paths import ASSETS
 from workbench.replies.parsing import split_reasoning
+from workbench.units import counted
 
 STYLE = (ASSETS / "page" / "replies.css").read_text(encoding="utf-8")
 _EMPTY = "Ask something. The tuned model and its base answer side by side, and both go on from the tuned reply."
@@ -72,7 +73,7 @@ def _turn(turn: Turn, latest: bool, writing: bool) -> str:
 
 
 def _about(reply: Reply, writing: bool) -> str:
-    facts = [views.counted(reply.tokens, "token")] if reply.tokens else []
+    facts = [counted(reply.tokens, "token")] if reply.tokens else []
     if reply.tokens > 1 and reply.seconds:
         facts.append(f"{(reply.tokens - 1) / reply.seconds:.0f} a second")
     if reply.finish != "stop":

@@ -34,11 +34,6 @@ def empty(text: str) -> str:
     return f'<p class="note hint empty" role="status">{escape(text)}</p>'
 
 
-def counted(number: int, noun: str) -> str:
-    """Plain text, such as "1 run" or "2 runs"."""
-    return f"{number:,} {noun}" if number == 1 else f"{number:,} {noun}s"
-
-
 def command(text: str) -> str:
     """One click selects all of it."""
     return f'<pre class="command">{escape(text)}</pre>'

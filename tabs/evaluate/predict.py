@@ -12,6 +12,7 @@ from tabs.components.page import QUIET, Page, Shown
 from tabs.components.pickers import data_dropdown
 from tabs.components.source_picker import SourcePicker
 from workbench.config.evaluation import PredictConfig
+from workbench.units import counted
 
 
 def build(page: Page, source: SourcePicker) -> None:
@@ -37,7 +38,7 @@ def build(page: Page, source: SourcePicker) -> None:
         config = page.config(PredictConfig, form.read_from(shown))
         path, updates = download.new_file(shown, "predictions" + (".csv" if shown[suffix] == ".csv" else ".jsonl"))
         predicted = call("workbench.evaluation.predict:predict", source.read(shown), config, path)
-        summary = views.note(f"Predicted {views.counted(predicted.rows, 'row')}.", "good")
+        summary = views.note(f"Predicted {counted(predicted.rows, 'row')}.", "good")
         summary += "".join(views.note(f"{count:,}: {note}.", "warning") for note, count in predicted.notes.items())
         columns = list(predicted.first_rows[0])
         first_rows = ([str(row.get(name, ""))[:200] for name in columns] for row in predicted.first_rows)

@@ -20,6 +20,7 @@ from workbench.runs import queue
 from workbench.runs.create import settings_of
 from workbench.runs.store import manage
 from workbench.runs.store.folder import Run, all_runs
+from workbench.units import counted
 
 MOST_CHOSEN = 6  # as many as there are colours for curves
 _MOST_ROWS = 100
@@ -180,7 +181,7 @@ def table(summaries: list[manage.Summary], words: list[str], chosen: Sequence[st
     if not summaries:
         return views.note(_EMPTY)
     rows = [cells for summary in summaries if _matches(cells := summary.cells(), words)]
-    count = f"{len(rows)} of {len(summaries)} runs match" if words else views.counted(len(rows), "run")
+    count = f"{len(rows)} of {len(summaries)} runs match" if words else counted(len(rows), "run")
     caption = (
         f"{count}{f'; the newest {_MOST_ROWS} are shown' if len(rows) > _MOST_ROWS else ''}. "
         f"On disk: {units.size(sum(summary.disk for summary in summaries))}. Click rows to choose them."

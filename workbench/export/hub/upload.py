@@ -91,7 +91,7 @@ def upload_folder(
             operations.append(CommitOperationAdd(file.name, reader))
         total = sum(file.size for file in files)
         for reader in readers:
-            reader.on_read = lambda: on_progress(Progress("Uploading", sum(one.reached for one in readers), total))
+            reader.on_read = lambda: on_progress(Progress("Uploading", sum(file.reached for file in readers), total))
         message = "Upload with Fine-tune Workbench"
         _patiently(
             lambda: api.create_commit(repo, operations, commit_message=message, repo_type=repo_type, num_threads=1)
