@@ -73,7 +73,8 @@ class Generate:
     def _write_dataset(self, call: Call, config: GenerateConfig, shown: Shown) -> Shown:
         generated = call(f"{_ENTRY}:generate", config, (shown[self._name] or "").strip(), key=shown[self._sending.key])
         chosen = self._data_form.updates(instead(generated.name))
-        chosen[self._data_form.fields["data"]] = gr.Dropdown(choices=data_choices(), value=[generated.name])
+        picker = gr.Dropdown(choices=data_choices(), value=[generated.name], allow_custom_value=True)
+        chosen[self._data_form.fields["data"]] = picker
         kept = views.note(f"Kept as {generated.name}.", "good")
         return chosen | self._sending.done() | {self._job.status: kept + _outcome(generated)}
 

@@ -28,7 +28,7 @@ _OPEN_ROW = """element.addEventListener('click', event => {
 });"""
 _STYLE = """tr[data-row] { cursor: pointer; }
 tr[data-row]:hover { background: var(--background-fill-secondary); }
-td button { text-decoration: underline; }"""
+td button { all: unset !important; text-decoration: underline !important; outline: revert !important; }"""
 _IN_TURN = QUIET | {"concurrency_id": "review"}
 _SCORING = "workbench.review.scoring"
 
@@ -132,7 +132,7 @@ class ReviewPanel:
         job(self._scoring, self._by_loss, self._score_by_loss, scoring)
         job(self._scoring, self._by_judge, self._estimate, scoring)
         job(self._scoring, self._rate, self._rate_by_judge, scoring)
-        edits = [field.input for field in self._filter.widgets]
+        edits = [field.change for field in self._filter.widgets]  # `input` misses text that arrives in one piece
         on(edits, lambda review, shown: {self._page_number: 0}, trigger_mode="always_last")
         on(self._previous.click, lambda review, shown: {self._page_number: shown[self._page_number] - 1})
         on(self._next.click, lambda review, shown: {self._page_number: shown[self._page_number] + 1})

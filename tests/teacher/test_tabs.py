@@ -69,7 +69,7 @@ def test_a_judge_elsewhere_is_announced_and_predictions_are_downloaded(open_app,
     judge = page.get_by_role("textbox", name="Judge")
     judge.fill("https://judge.invalid/v1")
     button(page, "Evaluate").click()
-    expect(page.locator("#evaluate .estimate")).to_contain_text("8 requests")
+    expect(page.locator("#evaluate .prose.estimate")).to_contain_text("8 requests")
     expect(button(page, "Send to the judge and evaluate")).to_be_visible()
     judge.fill(stand_in.address)
     button(page, "Evaluate").click()
