@@ -51,7 +51,8 @@ class _Evaluate:
         self.form.fields |= {"against": self.against, "data": self.data}
         with gr.Accordion("A judge, and benchmarks", open=False):
             self.form.add("judge", "benchmark", "benchmark_shots")
-            self.sending = Sending()
+            with gr.Row(elem_classes="fields"):
+                self.sending = Sending()
         with gr.Accordion("Advanced", open=False):
             self.form.add_rest()
         with gr.Row():
