@@ -57,6 +57,7 @@ def test_a_failed_folder_leaves_the_old_one_and_no_litter(tmp_path):
 
 def test_the_first_caches_keep_their_names():
     config = DataConfig(subset="en", log_model="opus", replies="last", redact=True, seed=3, val_fraction=0.5)
+    config = config.replace(failed_calls="train")  # as the first runs stored it
     logs = [(), ("opus",), None, None, "context", "train", False, None]
     assert reading_key(config) == [*logs, "en", None, (), None, False]
     assert tokenizing_key(config) == ["last", "keep", "off", True]

@@ -61,9 +61,9 @@ class Access:
         """A teacher or a judge. An address would let a visitor reach this machine's network, with the owner's key."""
         if not is_address(given):
             return self.source(given)
-        if self.code:
+        if self.owner:
             return given
-        raise InputError("Address", "a shared app calls none", _ask("Choose a model", "--allow-code"))
+        raise InputError("Address", "a shared app calls none", "Choose a model. The owner can use the command line.")
 
     def benchmark(self, given: str) -> str:
         """A task's file can run Python code."""

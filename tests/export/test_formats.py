@@ -122,6 +122,7 @@ def test_an_adapter_that_does_not_fit_the_model_is_an_error(trained, tmp_path, f
     run = copy_of(trained(), tmp_path / "run")
     file = run.result() / "adapter_model.safetensors"
     save_file({name.replace("self_attn", "attention"): array for name, array in load_file(file).items()}, file)
+    (file.parent / "checksums.json").unlink()  # or the change would count as damage, and a checkpoint would stand in
     with pytest.raises(InputError, match="does not fit"):
         export(run, ExportConfig(format=format, verify=False), tmp_path / "out")
     assert not (tmp_path / "out").exists()
@@ -234,6 +235,7 @@ def test_without_its_consumer_an_export_is_not_verified(trained, monkeypatch, tm
 
 def test_a_run_whose_data_is_gone_is_verified_on_its_own_replies(trained, tmp_path, caplog):
     run = copy_of(trained(), tmp_path / "run")
+    shutil.rmtree(run.path / "prepared")
     run.update_config(data=[str(tmp_path / "gone.jsonl")])
     assert_exact(export(run))
     assert "Verifying on general questions" in caplog.text

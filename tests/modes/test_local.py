@@ -53,7 +53,7 @@ def test_the_other_ways_of_sharing_get_a_password_and_the_limits(built, monkeypa
     passwords = []
     monkeypatch.setattr(launcher, "launch", lambda blocks, host, port, share, password, *_: passwords.append(password))
     with app(*flags, "--allow-code", GRADIO_SHARE=variable, WORKBENCH_PASSWORD="chosen") as (_, printed):
-        assert built == [Access(paths=False, code=True, hub_login=False)]
+        assert built == [Access(paths=False, code=True, hub_login=False, owner=False)]
         assert passwords == ["chosen"] and "chosen" not in printed
 
 

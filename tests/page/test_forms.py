@@ -58,11 +58,16 @@ def test_a_new_setting_gets_a_field_and_every_value_survives_the_form():
     assert Extended(**form.read(form.fill(config.to_dict()))) == config
 
 
+def completed(values):
+    """No preset can know the teacher that distillation needs."""
+    return TrainConfig(**values | {"teacher": "t"})
+
+
 @pytest.mark.parametrize("before", PRESETS)
 def test_a_preset_replaces_the_last_one_and_keeps_the_users_own_settings(before):
     for name, preset in PRESETS.items():
-        config = TrainConfig(**apply_preset(name, TrainConfig(seed=7, **PRESETS[before]).to_dict()))
-        assert config == TrainConfig(seed=7, **preset)
+        config = completed(apply_preset(name, completed({"seed": 7, **PRESETS[before]}).to_dict()))
+        assert config == completed({"seed": 7, **preset})
         assert preset_of(config.to_dict()) == name
     assert preset_of({"steps": 1234}) is None
 
@@ -71,7 +76,7 @@ def test_a_learning_rate_stays_with_its_objective_and_is_questioned_under_anothe
     quick = presets.for_objective({"model": "m"}, "sft") | {"steps": "50", "rank": "4"}
     assert presets.for_objective(quick, "sft") == quick
     assert TrainConfig(**presets.for_objective(quick, "dpo")) == TrainConfig(model="m", objective="dpo", rank=4)
-    assert not any(train_checks.rate_warning(TrainConfig(**preset)) for preset in PRESETS.values())
+    assert not any(train_checks.rate_warning(completed(preset)) for preset in PRESETS.values())
     assert "times the default" in train_checks.rate_warning(TrainConfig(**quick, method="full"))
 
 

@@ -100,7 +100,8 @@ def test_every_sample_reads_cleanly():
     samples = [dataset.name for dataset in library.all_sets()]
     assert "pirate-chat" in samples
     for name in samples:
-        assert Read(name).good and not Read(name).notices
+        expected = ["columns for rewards"] if name == "workspace-tasks" else []  # they are for its environment
+        assert Read(name).good and [notice.kind for notice in Read(name).notices] == expected
 
 
 def test_imported_sets_outlive_their_files_and_are_never_overwritten(tmp_path):

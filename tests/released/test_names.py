@@ -54,7 +54,7 @@ def test_objects_keep_their_attributes_and_a_run_its_keys(released):
 def test_settings_are_taken_under_their_released_names(released):
     settings = NAMES["settings"]
     config = workbench.TrainConfig(**settings["TrainConfig"]).replace(**settings["TrainConfig"])
-    assert config == workbench.TrainConfig()
+    assert config == workbench.TrainConfig(failed_calls="train")  # today's default leaves refused calls untrained
     workbench.Chat("finished", **settings["Chat"])
     assert workbench.evaluate("finished", **settings["evaluate"] | {"generate": False}).figures["loss"].count
 

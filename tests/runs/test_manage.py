@@ -20,11 +20,12 @@ def names():
 def test_the_list_has_key_metrics_without_reading_metrics(config, monkeypatch, capsys):
     train_in_process(run := Run.create(config, name="good"))
     last = run.metrics()[-1]
-    (Run.create(config, name="damaged").path / "status.json").write_text("{")
+    (Run.create(config, name="damaged").path / "config.json").write_text("{")
+    (Run.create(config, name="without-status").path / "status.json").write_text("{")
     monkeypatch.delattr(Journal, "read")
     assert main(["runs", "--json"]) == 0
     listed = {entry["name"]: entry for entry in json.loads(capsys.readouterr().out)}
-    assert listed["damaged"]["state"] == "unreadable"
+    assert (listed["damaged"]["state"], listed["without-status"]["state"]) == ("unreadable", "new")
     good = listed["good"]
     assert (good["state"], good["step"], good["loss"]) == ("finished", 6, last["loss"])
     assert good["val_loss"] == last["val_loss"] and good["disk"] > 100_000

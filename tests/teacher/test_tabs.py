@@ -97,4 +97,4 @@ def test_a_judge_elsewhere_is_announced_and_predictions_are_downloaded(open_app,
 def test_visitors_give_no_address_and_no_task_file(config):
     Access().settings(config)
     with pytest.raises(InputError, match="a shared app"):
-        Access(paths=True, code=False, hub_login=True).settings(config)
+        Access(paths=True, code=False, hub_login=True, owner=False).settings(config)
