@@ -14,14 +14,16 @@ POSITIONS = np.arange(256)
 def tables(model, engine, **scaling):
     loaded = load_engine(EngineConfig(model=model, engine=engine, dtype="float32", **scaling), longest=64)
     if engine == "torch":
-        both = loaded._stack.rotations(torch.tensor(POSITIONS, device=loaded.device), None)("full")
+        parts, positions = loaded._stack.parts, torch.tensor(POSITIONS, device=loaded.device)
+        found = parts.layer_inputs(torch.zeros_like(positions), positions)(parts.layers[0])
+        both = found.cos, found.sin
         return np.stack([table.chunk(2, dim=-1)[0].cpu().numpy() for table in both])
     import mlx.core as mx
 
-    from workbench.engines.mlx.fast.layers import turns_at
+    from workbench.engines.mlx.fast.layers import cos_and_sin
 
     rope = loaded.model.layers[0].self_attn.rope
-    return np.stack([np.array(table)[:, 0] for table in turns_at(rope, mx.array(POSITIONS), len(POSITIONS))])
+    return np.stack([np.array(table)[:, 0] for table in cos_and_sin(rope, mx.array(POSITIONS), len(POSITIONS))])
 
 
 @pytest.mark.parametrize("kind", ["yarn", "linear", "ntk"])

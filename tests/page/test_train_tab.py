@@ -76,7 +76,7 @@ def test_the_form_names_its_blocker_and_shows_what_it_would_run(open_app, large_
     page.locator("input[type=file]").set_input_files(tmp_path / "config.json")
     expect(verdict).to_contain_text(re.compile("Does not fit.* of 14.0 GiB"))
     expect(grpo).to_be_hidden()
-    page.locator(".fix").first.click()
+    page.locator(".fix").filter(has_text="Hold the model in 8 bits").click()
     expect(verdict).to_contain_text("Fits")
 
     page.wait_for_function("() => JSON.parse(localStorage.train).bits")

@@ -13,7 +13,7 @@ from typing import Any
 
 from workbench.data.quality import passwords, personal
 
-EMAIL, HOME, ACCOUNT, PASSWORD = "e-mail address", "home path", "account name", "password or key"
+PASSWORD, EMAIL, HOME, ACCOUNT = "password or key", "e-mail address", "home path", "account name"
 _STAND_INS = {EMAIL: "user@example.com", HOME: personal.STAND_IN_NAME, ACCOUNT: personal.STAND_IN_NAME}
 _REDACTED = "[REDACTED]"
 
