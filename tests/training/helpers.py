@@ -34,7 +34,7 @@ def curve(run, name="loss"):
 
 def assert_same_run(run, expected, tolerance=1e-6):
     assert curve(run, "step") == curve(expected, "step")
-    for name in ("loss", "val_loss", "lr", "grad_norm", "trained_tokens"):
+    for name in ("loss", "val_loss", "val_divergence_change", "lr", "grad_norm", "trained_tokens"):
         assert curve(run, name) == pytest.approx(curve(expected, name), rel=tolerance, abs=tolerance)
     weights, wanted = (read_adapter(each.result()).weights for each in (run, expected))
     assert weights.keys() == wanted.keys()

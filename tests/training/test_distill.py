@@ -7,6 +7,7 @@ from workbench import Batch, InputError, Trainer, check_gradient, train
 from workbench.data.packing import make_pack
 from workbench.engines import load_for_inference
 from workbench.runs.preflight.fit_check import advise
+from workbench.training.objectives.distill import paired_change
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +39,22 @@ def test_a_student_comes_closer_to_its_teacher(config):
     run = train(config, objective="distill", teacher=teacher, max_new_tokens=4, steps=12)
     assert curve(run, "val_divergence")[-1] < 0.7 * curve(run, "start_val_divergence")[0]
     assert run.rollouts()[0]["reward"] is None
+    change, error = (curve(run, name)[-1] for name in ("val_divergence_change", "val_divergence_change_error"))
+    assert change == pytest.approx(curve(run, "val_divergence")[-1] - curve(run, "start_val_divergence")[0], rel=1e-4)
+    assert 0 < error < -change
+
+
+def test_the_standard_error_is_the_spread_of_the_change_over_samples_of_prompts():
+    random = np.random.default_rng(0)
+
+    def measure():
+        hardness, tokens = random.gamma(2, size=60), random.integers(1, 40, (2, 60))
+        sums = tokens * (hardness - [[0], [0.3]]) + random.normal(0, np.sqrt(tokens))
+        return paired_change(*np.stack([sums, tokens], axis=-1))
+
+    changes, errors = np.array([measure() for _ in range(1000)]).T
+    assert changes.mean() == pytest.approx(-0.3, abs=0.02)
+    assert errors.mean() == pytest.approx(changes.std(), rel=0.1)
 
 
 def test_a_teacher_with_another_tokenizer_is_refused(distill, tmp_path):
