@@ -48,12 +48,12 @@ def make_reference(tuned: Tuned, dtype: str) -> Reference:
     rows = [_window(row if row.trained.any() else _answered(row, engine, tuned)) for row in samples]
     if sum(row.trained.sum() for row in rows) < LEAST_TOKENS:
         rows = list(map(_with_end_of_prompt, rows))
-    packs = [make_pack([Example((row,))]) for row in rows]
-    trained = np.concatenate([engine.score(pack).logprobs for pack in packs])
+    pack = make_pack([Example((row,)) for row in rows])
+    trained = np.concatenate(pack.spread(engine.score(pack).logprobs))
     if tuned.settings.from_scratch:
         base = np.full_like(trained, -np.log(text_config(tuned.config)["vocab_size"]))
     else:
-        base = np.concatenate([engine.score(pack, reference=True).logprobs for pack in packs])
+        base = np.concatenate(pack.spread(engine.score(pack, reference=True).logprobs))
     return Reference(rows, engine.config.dtype, trained, base)
 
 
