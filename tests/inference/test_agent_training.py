@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from tests.reading.agent_logs import CODEX, CODEX_START, codex_says
 from tests.taught import write_rows
 from workbench import evaluate, train
 from workbench.config.data import DataConfig
@@ -54,6 +55,14 @@ def test_a_log_gets_its_own_agents_capture_and_unwanted_calls_are_not_trained(tm
     for options, weights in (({}, [1, 0, 0]), ({"failed_calls": "train"}, [1, 1, 1])):
         replies = [message for message in first_row(log, **options)["messages"] if message["role"] == "assistant"]
         assert [reply.get("weight", 1) for reply in replies] == weights
+
+
+def test_codexs_logged_instructions_give_way_to_the_captured_ones(tmp_path):
+    events = [*CODEX_START[:2], codex_says("developer", "Ask first."), *CODEX[2:]]
+    log = str(write_rows(tmp_path / "log.jsonl", events))
+    assert first_row(log)["messages"][0]["content"] == "rules"
+    write_capture(Capture("Codex", ["As sent.", "Never ask."], TOOLS, "/scratch", "1"), capture_file("Codex"))
+    assert [message["content"] for message in first_row(log)["messages"][:2]] == ["As sent.", "Ask first."]
 
 
 def test_a_run_keeps_its_capture_and_is_evaluated_by_tool(tiny_model, tmp_path):

@@ -11,7 +11,8 @@ import numpy as np
 import openai
 import pytest
 
-from tests.taught import GREETING, IMAGES, TOOLS
+from tests.inference import agent_requests
+from tests.taught import GREETING, IMAGES, TOOLS, write_rows
 from tests.tiny import make_model
 from workbench.config.chat import LoadSettings, ReplySettings
 from workbench.config.data import DataConfig
@@ -209,6 +210,21 @@ def test_each_protocol_builds_the_tokens_that_training_builds(start, tmp_path, t
         tools=AS_ANTHROPIC,
     )
     assert prompts == [trained.tokens[: trained.trained.argmax()].tolist()] * 3
+
+
+@pytest.mark.parametrize("template", ["qwen2_5", "gemma3"])
+@pytest.mark.parametrize("agent", ["codex", "pi", "claude_code"])
+def test_an_agents_request_gives_the_tokens_of_its_log(start, tmp_path, agent, template):
+    folder = make_model(tmp_path / "model", template=template)
+    client, model = start(run=folder)
+    prompts, (log, path, body) = watch_prompts(model), getattr(agent_requests, agent)()
+    client.post(path, body={"model": "taught", **body}, cast_to=object)
+
+    (tmp_path / "tools.json").write_text(json.dumps(TOOLS))
+    data, tools = str(write_rows(tmp_path / "log.jsonl", log)), str(tmp_path / "tools.json")
+    (example,) = prepare(DataConfig(model=str(folder), data=data, tools_file=tools, replies="last")).train
+    trained = example.sequences[-1]
+    assert prompts == [trained.tokens[: trained.trained.argmax()].tolist()]
 
 
 def test_tool_choice_and_formats_bind_a_model_that_knows_neither(start, engine_name):

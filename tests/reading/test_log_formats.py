@@ -40,7 +40,7 @@ ROWS = {
     "claude_prompt_snapshot.jsonl": ["system: CC SYSTEM PROMPT", "user: hi", "assistant: hello"],
     "pi_sections.jsonl": [
         *("system: PI SYSTEM PROMPT", "user: hi", "assistant:  [read]", "tool: ok", "assistant: done"),
-        *('user: Updated system prompt section "skills":\n\nS\n\nnext', "assistant: fine"),
+        *('system: Updated system prompt section "skills":\n\nS', "user: next", "assistant: fine"),
     ],
 }
 
@@ -87,8 +87,8 @@ def test_claude_codes_tools_may_be_logged_after_its_last_reply(read):
         claude("4", "3", "assistant", [text("done")]),
         attachment("5", "4", type="prompt_snapshot", cliPrefix="You", tools=[{"name": "Bash", "schema": schema}]),
     )
-    asked = "user: task\n\n<system-reminder>Today</system-reminder>"
-    assert told(found) == [["system: You\n\na\n\nb", asked, "assistant: done"]]
+    asked = "user: task\n<system-reminder>Today</system-reminder>"
+    assert told(found) == [["system: You\na\n\nb", asked, "assistant: done"]]
     assert found.good[0]["tools"][0]["function"] == {
         "name": "Bash",
         "description": "Runs.",

@@ -24,7 +24,7 @@ def test_claude_code_follows_the_real_branch_and_restarts_at_a_compaction(read):
     found = read(*logs.CLAUDE)
     assert told(found) == [
         ["user: task", "assistant: looking [Bash] [Bash]", "tool: files\n[image]", "tool: no pwd", "assistant: done"],
-        ["user: summary\n\nmore", "assistant: done again"],
+        ["user: summary\nmore", "assistant: done again"],
     ]
     assert found.good[0]["messages"][1]["reasoning_content"] == "hm"
     assert found.rows[0].group == found.rows[1].group is not None
@@ -51,7 +51,7 @@ def test_claude_code_keeps_the_meta_lines_that_a_reply_answers(read):
     )
     assert told(found) == [
         [
-            "user: <command-name>/review</command-name>\n\nReview the diff",
+            "user: <command-name>/review</command-name>\nReview the diff",
             "context: Half a sen",
             "user: [Request interrupted by user]",
             "assistant: ok",
@@ -70,18 +70,26 @@ def test_codex_says_each_thing_once_and_replays_rollbacks_and_compactions(read):
     assert told(found) == [
         [
             "system: rules",
-            "user: <environment_context>\n\ntask",
+            "user: <environment_context>",
+            "user: task",
             "assistant:  [shell] [apply_patch]",
             "tool: Exit code: 2\nOutput:\nno",
             "tool: Exit code: 0\nOutput:\nExit code: 1",
             "assistant: done",
         ],
-        ["system: rules", "user: <environment_context>\n\ntask\n\nsummary\n\nmore", "assistant: done again"],
+        [
+            "system: rules",
+            "user: <environment_context>",
+            "user: task",
+            "user: summary",
+            "user: more",
+            "assistant: done again",
+        ],
     ]
-    reply = found.good[0]["messages"][2]
+    reply = found.good[0]["messages"][3]
     assert reply["tool_calls"] == [call("shell", "c1", cmd="ls"), call("apply_patch", "c2", input="*** Begin")]
     assert reply["reasoning_content"] == "hm"
-    assert told(read(*logs.CODEX, failed_calls="drop"))[0][2] == "assistant:  [apply_patch]"
+    assert told(read(*logs.CODEX, failed_calls="drop"))[0][3] == "assistant:  [apply_patch]"
 
 
 def test_codex_takes_a_replacement_history_as_context_and_can_roll_back_past_it(read):
@@ -100,14 +108,14 @@ def test_codex_takes_a_replacement_history_as_context_and_can_roll_back_past_it(
         codex_says("user", "no"),
         codex_says("assistant", "ok"),
     ]
-    assert [row[2:] for row in told(read(*events))] == [["assistant: first", "user: no", "assistant: ok"]]
+    assert [row[3:] for row in told(read(*events))] == [["assistant: first", "user: no", "assistant: ok"]]
 
 
 def test_pi_trains_what_a_compaction_keeps_only_once(read):
     first, second = told(read(*logs.PI))
     assert first == ["user: task", "context:  [read]", "user: other task", "assistant: kept"]
-    assert second[0].endswith("<summary>\nso far\n</summary>\n\nother task")
-    assert second[1:] == ["context: kept", "user: more", "assistant: done"]
+    assert second[0].endswith("<summary>\nso far\n</summary>")
+    assert second[1:] == ["user: other task", "context: kept", "user: more", "assistant: done"]
 
 
 def test_pis_first_format_has_no_ids(read):
@@ -144,7 +152,7 @@ def test_atif_keeps_copied_replies_untrained_and_follows_a_context_boundary(read
 
 
 def test_aborted_turns_and_failed_calls_can_be_left_out(read):
-    assert told(read(*logs.PI, aborted_turns="drop"))[0] == ["user: task\n\nother task", "assistant: kept"]
+    assert told(read(*logs.PI, aborted_turns="drop"))[0] == ["user: task", "user: other task", "assistant: kept"]
     assert told(read(*logs.PI, aborted_turns="train"))[0][1] == "assistant:  [read]"
     assert told(read(*logs.CLAUDE, failed_calls="context"))[0][1] == "context: looking [Bash] [Bash]"
     assert told(read(*logs.CLAUDE, failed_calls="drop"))[0][1:-1] == [
@@ -200,7 +208,7 @@ def test_logs_are_chosen_by_project_date_and_model(folder, options, agents):
 
 
 def test_only_the_chosen_models_replies_are_trained(folder):
-    assert told(Read(folder, log_model="haiku")) == [["user: summary\n\nmore", "assistant: done again"]]
+    assert told(Read(folder, log_model="haiku")) == [["user: summary\nmore", "assistant: done again"]]
     with pytest.raises(InputError, match=r"every log is left out.*--log-model"):
         Read(folder, log_model="llama")
 

@@ -50,5 +50,5 @@ def _add(reader: Format, record: Record) -> Problem | None:
 def _found(reader: Format, where: str) -> Iterator[Found]:
     reader.name = where
     for log in reader.logs() or [Log()]:
-        log.agent = reader.agent
+        log.agent, log.as_sent = reader.agent, reader.as_sent
         yield Found(log, where)

@@ -29,6 +29,7 @@ class Turn:
     aborted: bool = False  # a reply that was cut short
     failed: bool = False  # the result of a call that failed
     context_only: bool = False
+    provisional: bool = False  # a system prompt that gives way to the first one of a capture
     tools: list[Tool] = field(default_factory=list)  # those that a logged system prompt came with
 
     @property
@@ -58,6 +59,7 @@ class Log:
     started: str = ""  # an ISO time
     tools: list[dict[str, Any]] = field(default_factory=list)
     agent: str = ""
+    as_sent: bool = False  # as `Format.as_sent`
     subagent: bool = False
     helper: bool = False  # a sub-agent that works for the agent itself, such as one that writes a summary
     left_out: Counter[str] = field(default_factory=Counter)  # each key starts with what it counts, such as "replies"
@@ -73,6 +75,7 @@ class Format(ABC):
     """Reads one agent's logs. A subclass registers itself."""
 
     agent: str
+    as_sent = False  # the agent sends each logged prompt as a message of its own, so none is joined or changes its role
     one_record = False  # a record is a whole log, not one of its events
     name = ""  # of the file, by the time that `logs` is called
 

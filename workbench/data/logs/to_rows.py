@@ -51,10 +51,12 @@ class RowMaker:
             if capture and not logged and not self.given_tools:
                 known, captured = [*capture.tools, *(tool for tool in log.tools if tool not in capture.tools)], True
             self._real_tools = {tool["function"]["name"]: tool for tool in known}
-            messages = self._messages(context, seen, counts)
+            messages = self._messages(context, log.as_sent, seen, counts)
             if any(map(_is_trained, messages)):
                 if capture and messages[0]["role"] != "system":
                     messages, captured = [*_captured_prompt(capture, log), *messages], True
+                elif capture and capture.system and context[0].provisional and context[0].message["content"].strip():
+                    messages[0], captured = _captured_prompt(capture, log)[0], True
                 contexts.append((known, messages))
         calls = [call for _, messages in contexts for message in messages for call in message.get("tool_calls", ())]
         for number, (known, messages) in enumerate(contexts, 1):
@@ -106,7 +108,7 @@ class RowMaker:
         self._group_of_reply.update(dict.fromkeys(replies.values(), group))
         return group
 
-    def _messages(self, context: list[Turn], seen: set[Turn], counts: Counter[str]) -> list[Message]:
+    def _messages(self, context: list[Turn], as_sent: bool, seen: set[Turn], counts: Counter[str]) -> list[Message]:
         messages: list[Message] = []
         paired = _with_results(context, counts)
         last_reply = next((turn for turn, _ in reversed(paired) if turn.role == "assistant"), None)
@@ -122,11 +124,11 @@ class RowMaker:
                 if added and _is_trained(added[0]) and turn is not last_reply:
                     counts[_UNANSWERED] += max(len(turn.calls) - len(results), 0)
             elif turn.message["content"].strip():  # most templates take a system message only at the start
-                added = [turn.message | {"role": "user" if begun else turn.role}]
+                added = [turn.message | {"role": "user" if begun and not as_sent else turn.role}]
             else:
                 added = []
             begun = begun or any(message["role"] != "system" for message in added)
-            if added and messages and _can_join(messages[-1], added[0]):
+            if added and messages and _can_join(messages[-1], added[0], as_sent):
                 Turn(messages[-1]).extend(added.pop(0))
             messages += added
         return messages
@@ -238,8 +240,10 @@ def _with_results(context: list[Turn], counts: Counter[str]) -> list[tuple[Turn,
     return paired
 
 
-def _can_join(first: Message, second: Message) -> bool:
-    """Many templates insist that roles alternate."""
+def _can_join(first: Message, second: Message, as_sent: bool) -> bool:
+    """Many templates insist that roles alternate. Prompts that a server would get apart are left to the renderer."""
+    if as_sent and first["role"] != "assistant":
+        return False
     same = first["role"] == second["role"] != "tool" and first.get("weight") == second.get("weight")
     return same and "tool_calls" not in first
 

@@ -1,5 +1,6 @@
 """Anthropic's Messages API, which Claude Code speaks."""
 
+import itertools
 import json
 import re
 
@@ -52,6 +53,7 @@ class Messages(Exchange):
             system = _system(given.get("system", str | list, ""))
         with malformed("messages"):
             messages = read_messages([_repaired(message) for message in given.get("messages", list, [])], "messages")
+        messages = _results_in_order(messages)
         # A last message of the assistant's is the start of the reply.
         begun = messages.pop() if messages[-1]["role"] == "assistant" and len(messages) > 1 else {"content": ""}
         switch = given.section("thinking").get("type", str)
@@ -148,6 +150,17 @@ def _repaired(message: Json) -> Json:
         for block in message["content"]
     ]
     return message | {"content": blocks}
+
+
+def _results_in_order(messages: list[Json]) -> list[Json]:
+    """Claude Code's results come as their calls finish. As in its logs, they get the calls' order, by which templates
+    that show no ids pair them."""
+    ordered: list[Json] = []
+    for are_results, group in itertools.groupby(messages, lambda message: message["role"] == "tool"):
+        calls = ordered[-1].get("tool_calls", ()) if are_results and ordered else ()
+        places = {call["id"]: place for place, call in enumerate(calls) if "id" in call}
+        ordered += sorted(group, key=lambda message: places.get(message.get("tool_call_id"), len(places)))
+    return ordered
 
 
 def _tool_use(name: str, arguments: Json) -> Json:

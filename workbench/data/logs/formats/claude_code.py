@@ -150,11 +150,14 @@ class ClaudeCode(Format):
         last_reply = None
         for is_reply, run in itertools.groupby(lines, lambda line: line.reply is not None):
             if not is_reply:
-                for prompt in _prompts(list(run)):
+                prompts = _prompts(list(run))
+                for prompt in prompts:
                     text = prompt.message["content"]
                     if last_reply and text.startswith("[Request interrupted by user"):
-                        last_reply.aborted |= "for tool use" in text or next(reversed(turns)) is last_reply
-                    turns[prompt] = None
+                        at_once = prompt is prompts[0] and next(reversed(turns)) is last_reply
+                        last_reply.aborted |= "for tool use" in text or at_once
+                if prompts:  # Claude Code sends them as the blocks of one message
+                    turns[said("user", [prompt.message["content"] for prompt in prompts])] = None
                 continue
             for last_reply in (line.reply for line in run if line.reply):
                 turns[last_reply] = None
@@ -211,8 +214,8 @@ def _system_prompts(tree: list[_Line], stretches: list[list[_Line]]) -> list[Tur
     for lines in stretches:
         for line in lines:
             logged |= line.snapshot
-        text = "\n\n".join(logged[key] for key in ("prefix", "prompt") if key in logged)
-        prompts.append(replace(said("system", text), tools=logged.get("tools", [])))
+        blocks = [logged[key] for key in ("prefix", "prompt") if key in logged]
+        prompts.append(replace(said("system", blocks), tools=logged.get("tools", [])))
     return prompts
 
 

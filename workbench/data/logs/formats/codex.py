@@ -24,6 +24,7 @@ _FAILED = re.compile(
 
 class Codex(Format):
     agent = "Codex"
+    as_sent = True
     whole_session = staticmethod(codex_history.whole_session)
 
     def __init__(self) -> None:
@@ -74,6 +75,8 @@ class Codex(Format):
         self.log.tools = self.log.tools or tools.definitions(meta.get("dynamic_tools"))
         if not self.instructions and (base := meta.get("base_instructions")):
             self.instructions = [said("system", base["text"] if isinstance(base, dict) else base)]
+            # Codex has instructions for each model, and sends them without the sections on tools that are off.
+            self.instructions[0].provisional = True
             self.log.add(*self.instructions)
 
     def _add_item(self, item: Event, copied: bool = False) -> None:

@@ -12,6 +12,7 @@ _BOOKKEEPING = ("step-finish", "snapshot", "patch", "retry", "agent")
 
 class OpenCode(Format):
     agent = "OpenCode"
+    as_sent = True
     one_record = True
 
     def __init__(self) -> None:

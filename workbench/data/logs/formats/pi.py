@@ -68,6 +68,7 @@ class _Prompt:
 
 class Pi(Format):
     agent = "pi"
+    as_sent = True
 
     def __init__(self) -> None:
         self.log = Log()
