@@ -269,6 +269,21 @@ def test_short_files_in_older_encodings(read_file, encoding, answer, times):
     assert read_file("a.csv", content).good == [chat("What?", answer)] * times
 
 
+@pytest.mark.parametrize(
+    ("encoding", "answer"),
+    [
+        *(("cp1251", answer) for answer in ("Вокзал находится рядом с парком", "Дякую, що звернулися до нас")),  # noqa: RUF001
+        *(("cp1252", answer) for answer in ("Près", "£5", "Où est la gare ? À côté de l'hôtel, déjà fermé.")),
+        ("cp1253", "Ο σταθμός είναι κοντά στο πάρκο"),  # noqa: RUF001
+        ("gb18030", "中国的首都是北京。北京是一个很大的城市。"),
+    ],
+)
+def test_older_encodings_in_a_file_that_is_mostly_ascii(read_file, encoding, answer):
+    pairs = [(f"Where does the visitor find stop {n}", answer if n % 7 == 3 else "Next to the park") for n in range(80)]
+    content = "question\tanswer\n" + "".join(f"{question}\t{reply}\n" for question, reply in pairs)
+    assert read_file("a.tsv", content.encode(encoding)).good == [chat(*pair) for pair in pairs]
+
+
 def test_a_bomb_is_counted_through_every_layer(read_file, monkeypatch):
     monkeypatch.setattr(json_text, "read_json", lambda *_: pytest.fail("the bomb was parsed"))
     archive = io.BytesIO()

@@ -15,15 +15,13 @@ from workbench.data.records import BadRow
 
 SAMPLE = 2**20  # the bytes that an encoding and a format are told from
 
-# Among all encodings, a short text with "£5" or one accent passes for Japanese, so cp1252 is offered alone first.
-_ENCODINGS = (
-    ["cp1252"],
-    [
-        *("utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1251", "koi8_r", "cp1253", "cp1255", "cp1256"),
-        *("cp874", "cp932", "euc_jp", "gb18030", "cp950", "cp949"),
-    ],
-)
-_MOST_NOISE = 0.55  # the library's default of 0.2 takes a price list for noise
+_OTHERS = [
+    *("utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1251", "koi8_r", "cp1253", "cp1255", "cp1256"),
+    *("euc_jp", "gb18030", "cp950", "cp949"),
+]
+# The candidates that the library is offered, with the noise that it may accept. Among all at once, a short text with
+# "£5" or one accent passes for Japanese or Thai. A price list is noisy in any encoding, so the last two rounds allow it.
+_ROUNDS = ((["cp1252"], 0.01), (_OTHERS, 0.01), (["cp1252"], 0.55), ([*_OTHERS, "cp874", "cp932"], 0.55))
 # Bytes that can't be decoded become this, so that only their row is lost. No decoder gives a lone surrogate.
 _UNDECODED = "\udc80"
 codecs.register_error("workbench.mark", lambda error: (_UNDECODED, error.end))
@@ -70,8 +68,11 @@ def detect_encoding(sample: bytes) -> str:
     if _is_utf8(sample):
         return "utf-8"
     whole_lines = sample if len(sample) < SAMPLE or b"\0" in sample else sample[: sample.rfind(b"\n") + 1]
-    for candidates in _ENCODINGS:
-        guesses = charset_normalizer.from_bytes(whole_lines or sample, cp_isolation=candidates, threshold=_MOST_NOISE)
+    for candidates, noise in _ROUNDS:
+        # As one chunk: the library's five small ones can miss all that is not ASCII.
+        guesses = charset_normalizer.from_bytes(
+            whole_lines or sample, steps=1, chunk_size=len(sample), threshold=noise, cp_isolation=candidates
+        )
         if guess := guesses.best():
             return codecs.lookup(guess.encoding).name
     return "cp1252"
