@@ -11,8 +11,10 @@ def size(amount: float) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    """Such as "1 row" or "1,200 rows"."""
-    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+    """Such as "1 row" or "1,200 rows". The noun may be given in the plural, which "replies" has to be."""
+    plural = noun if noun.endswith("s") else f"{noun}s"
+    singular = noun.removesuffix("ies") + "y" if noun.endswith("ies") else noun.removesuffix("s")
+    return f"{count:,} {singular if count == 1 else plural}"
 
 
 def duration(seconds: float) -> str:

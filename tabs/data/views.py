@@ -9,8 +9,8 @@ from typing import Any
 
 from tabs.components import views
 from workbench.data.inspection.report import Report
-from workbench.data.rows import counted
 from workbench.data.sources import LogInfo
+from workbench.units import counted
 
 _MOST_TOKENS = 12_000  # on one page of a row's sequences
 _AROUND_FOLD = 50

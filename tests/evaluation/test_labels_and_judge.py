@@ -9,9 +9,11 @@ from tests.taught import GREETING, exchange, write_rows
 from workbench import TrainConfig, Trainer
 from workbench.api import train
 from workbench.cli import main
+from workbench.data.quality.balance import Balance
+from workbench.data.quality.labels import find_labels
 from workbench.evaluation import report, stored
 from workbench.evaluation.evaluate import evaluate
-from workbench.evaluation.labels import Confusion, find_labels
+from workbench.evaluation.labels import Confusion
 
 LABELS = ["bug", "feature", "question"]
 
@@ -94,3 +96,14 @@ def test_a_local_model_judges(taught, greetings):
 def test_a_small_table_of_labels_gets_more_than_one_pass(tiny_model):
     config = TrainConfig(model=tiny_model, data="support-tickets")
     assert [Trainer.load(chosen).steps for chosen in (config, config.replace(epochs=1))] == [8 * 19, 19]
+
+
+@pytest.mark.parametrize(
+    ("answers", "are_labels"),
+    [(["Bug", "bug.", "BUG", "feature"], True), ([f"answer {n}" for n in range(60)] * 5, False), (["a"] * 9, False)],
+)
+def test_inspection_and_evaluation_agree_on_what_labels_are(answers, are_labels):
+    balance = Balance()
+    for answer in answers:
+        balance.add(exchange("Which?", answer))
+    assert bool(balance.labels) == bool(find_labels(answers)) == are_labels

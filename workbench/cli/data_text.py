@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from workbench.data.inspection.report import Report
-from workbench.data.rows import counted
 from workbench.terminal import printable
+from workbench.units import counted
 
 _PLACES_SHOWN = 3
 _SHARES_SHOWN = 12

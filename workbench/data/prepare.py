@@ -46,7 +46,7 @@ class Prepared:
 
     def is_labelled_text(self, config: DataConfig) -> bool:
         """Whether it was read from a table of texts and their labels."""
-        if self.kind != "supervised" or not self.cache.summary.get("balance", {}).get("labels"):
+        if self.kind != "supervised" or not self.cache.summary.get("balance", {}).get("short_answers"):
             return False
         return any(columns.classifies(sources.column_names(source, config)) for source in config.data)
 

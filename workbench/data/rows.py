@@ -36,8 +36,5 @@ class Problem:
     count: int = 1  # how many of `unit` it stands for
     unit: str = "rows"  # the same for all problems of a kind
 
-
-def counted(count: int, unit: str) -> str:
-    """Such as "8 replies" or "1 reply", from a `Problem`'s unit."""
-    singular = unit.removesuffix("ies") + "y" if unit.endswith("ies") else unit.removesuffix("s")
-    return f"{count:,} {singular if count == 1 else unit}"
+    def __str__(self) -> str:
+        return f"{self.where}: {self.what}. {self.fix}"

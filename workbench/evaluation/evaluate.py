@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from workbench.config.evaluation import EvalConfig
+from workbench.data.quality.labels import plain_label
 from workbench.data.records import excerpt
 from workbench.errors import InputError
 from workbench.evaluation import stored
@@ -16,7 +17,6 @@ from workbench.evaluation.benchmark import Benchmarks, Score, compare_scores
 from workbench.evaluation.cases import Case
 from workbench.evaluation.held_out import HeldOut, data_config, held_out
 from workbench.evaluation.judge import estimate_judging, judge_pairs
-from workbench.evaluation.labels import plain_label
 from workbench.evaluation.measure import Measurer
 from workbench.evaluation.result import SIDES, Evaluation, Measurement, Outcome, Pair
 from workbench.evaluation.statistics import compare, compare_macro_f1

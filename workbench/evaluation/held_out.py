@@ -13,10 +13,10 @@ from workbench.config.source import SourceConfig
 from workbench.data import sources
 from workbench.data.cache import Cache, Examples
 from workbench.data.prepare import prepare
+from workbench.data.quality.labels import find_labels
 from workbench.data.render import Renderer
 from workbench.errors import InputError
 from workbench.evaluation.cases import Case, choose_cases
-from workbench.evaluation.labels import find_labels
 from workbench.evaluation.overlap import seen_rows
 from workbench.inference.model import base_model, load_renderer
 from workbench.inference.source import Source

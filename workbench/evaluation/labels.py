@@ -1,39 +1,12 @@
-"""A classifier's data: telling it from other data, and counting which label is taken for which."""
+"""Which of a classifier's labels is taken for which."""
 
-import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
-from workbench.replies.answers import as_message
-
-_LONGEST_LABEL = 80  # characters
-_FEW_LABELS, _MOST_LABELS = 10, 300
-_EDGES = re.compile(r"^[\s*\"'`]+|[\s*\"'`.!。]+$")
-
-
-def plain_label(reply: Any) -> str:
-    """A reply as labels are compared: without its reasoning, case, quotes and full stop."""
-    return _EDGES.sub("", as_message(reply)["content"]).casefold()
-
-
-def find_labels(answers: Iterable[Any]) -> list[str]:
-    """The classes, the most frequent first, if the answers are a few short texts that recur. Otherwise none."""
-    counts, spellings = Counter[str](), dict[str, str]()
-    for message in map(as_message, answers):
-        text = message["content"].strip()
-        if message.get("tool_calls") or not text or len(text) > _LONGEST_LABEL or "\n" in text:
-            return []
-        counts[plain_label(message)] += 1
-        spellings.setdefault(plain_label(message), text)
-    # Many labels must recur more often, or a set of questions in several wordings would count as a classifier's.
-    least_rows = len(counts) * (2 if len(counts) <= _FEW_LABELS else 8)
-    if not 2 <= len(counts) <= _MOST_LABELS or counts.total() < least_rows:
-        return []
-    return [spellings[label] for label, _ in counts.most_common()]
+from workbench.data.quality.labels import plain_label
 
 
 @dataclass(frozen=True)

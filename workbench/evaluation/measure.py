@@ -10,12 +10,12 @@ from workbench.config.data import DataConfig
 from workbench.config.evaluation import EvalConfig
 from workbench.data.examples import Example, TokenSequence
 from workbench.data.packing import make_packs
+from workbench.data.quality.labels import plain_label
 from workbench.data.rows import Row
 from workbench.data.tokenization.row_tokenizer import RowTokenizer, kind_of
 from workbench.engines.protocol import Sampling
 from workbench.errors import Failure, OutOfMemory
 from workbench.evaluation.cases import Case
-from workbench.evaluation.labels import plain_label
 from workbench.evaluation.result import Outcome
 from workbench.evaluation.tool_calls import call_checks, right_arguments
 from workbench.inference.batches import batches

@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
 
 from workbench import legacy
-from workbench.evaluation.labels import Confusion, plain_label
+from workbench.data.quality.labels import plain_label
+from workbench.evaluation.labels import Confusion
 from workbench.replies.answers import as_message
 
 Side = Literal["base", "tuned"]

@@ -107,7 +107,7 @@ class Review:
             self._run("INSERT INTO originals VALUES (?, ?, ?)", number, _stored(row), json.dumps(columns["findings"]))
             self._show(number, columns)
         self._apply_edits(number for (number,) in self._run("SELECT DISTINCT number FROM edits JOIN rows USING (key)"))
-        for name, value in {"fingerprint": fingerprint, "labels": list(balance.labels or ())}.items():
+        for name, value in {"fingerprint": fingerprint, "labels": list(balance.labels)}.items():
             self._run("INSERT OR REPLACE INTO about VALUES (?, ?)", name, json.dumps(value))
 
     def choices(self) -> dict[str, list[str]]:

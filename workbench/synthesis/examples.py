@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from workbench.config.teacher import GenerateConfig
 from workbench.data import sources
+from workbench.data.quality.labels import find_labels, plain_label
 from workbench.data.rows import Row
 from workbench.errors import InputError
-from workbench.evaluation.labels import find_labels, plain_label
 from workbench.replies.parsing import Message
 from workbench.synthesis.task import DUPLICATE, Task, words, written_row
 from workbench.teacher import Teacher

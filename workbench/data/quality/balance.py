@@ -1,13 +1,10 @@
 """How a dataset's labels, tools and kinds of reply are spread."""
 
 from collections import Counter
-from collections.abc import Iterable
 from typing import Any
 
 from workbench.data.images.parts import is_labelled_reply
-
-_LONGEST_LABEL = 80  # characters
-_MOST_LABELS = 1000
+from workbench.data.quality.labels import LabelCounts
 
 
 class Balance:
@@ -17,7 +14,7 @@ class Balance:
         self.replies = Counter(with_call=0, without_call=0, untrained=0)
         self.tools: Counter[str] = Counter()  # calls of each
         self._verdicts: Counter[str] = Counter()
-        self._answers: Counter[str] | None = Counter()  # until a row shows that they are no classes
+        self._answers = LabelCounts()
 
     def add(self, content: dict[str, Any]) -> None:
         key = "completion" if is_labelled_reply(content) else "chosen" if "chosen" in content else "messages"
@@ -29,26 +26,18 @@ class Balance:
             self.tools.update(call["function"]["name"] for call in reply.get("tool_calls", ()))
         if key == "completion":
             self._verdicts["true" if content["label"] else "false"] += 1
-        elif self._answers is not None:
-            answer = trained[0]["content"].strip() if len(trained) == 1 and "tool_calls" not in trained[0] else ""
-            self._answers[answer] += 1
-            if not 0 < len(answer) <= _LONGEST_LABEL or "\n" in answer or len(self._answers) > _MOST_LABELS:
-                self._answers = None
+        else:
+            self._answers.add(trained[0] if len(trained) == 1 else "")
 
     @property
-    def labels(self) -> Counter[str] | None:
-        """KTO's labels, or a classifier's: one short reply in each row, and at least two rows for each on average."""
-        answers = self._answers
-        return self._verdicts or (answers if answers and 2 * len(answers) <= answers.total() else None)
+    def labels(self) -> Counter[str]:
+        """The rows of each of KTO's labels, or of a classifier's. A label's spellings are listed apart, as trained."""
+        return self._verdicts or (self._answers.spellings if self._answers.classes() else Counter())
 
     def summary(self) -> dict[str, Any]:
-        labels = dict((self.labels or Counter()).most_common())
-        return {"labels": labels, "tools": dict(self.tools.most_common()), "replies": dict(self.replies)}
-
-
-def class_labels(contents: Iterable[dict[str, Any]]) -> Counter[str] | None:
-    """How many rows each label has, if these are a classifier's rows."""
-    balance = Balance()
-    for content in contents:
-        balance.add(content)
-    return balance.labels
+        return {
+            "labels": dict(self.labels.most_common()),
+            "short_answers": self._answers.possible,
+            "tools": dict(self.tools.most_common()),
+            "replies": dict(self.replies),
+        }
