@@ -56,7 +56,7 @@ def test_a_cell_that_does_not_fit_is_a_result(config):
     killed.update_status(state="running")
     deleted.delete()
     report = make_report(comparison)
-    assert [cell.outcome for cell in report.cells] == ["does not fit"] * 3 + ["deleted"]
+    assert [cell.outcome for cell in report.cells] == ["does not fit", "does not fit", "killed", "deleted"]
     assert report.cells[0].val_loss and comparison.state() == "finished"
     assert "does not fit: out of memory" in report.markdown() and report.charts()
 

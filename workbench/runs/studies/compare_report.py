@@ -152,9 +152,10 @@ def _result(comparison: Comparison, cell: Cell) -> Result:
         return result
     status, metrics = run.status(), run.metrics()
     result = dataclasses.replace(result, outcome=status.state, losses=tuple(line["loss"] for line in metrics))
-    if status.state == "killed" or status.cause == "memory":
-        note = "its process was killed" if status.state == "killed" else "out of memory"
-        return dataclasses.replace(result, outcome="does not fit", note=note)
+    if status.cause == "memory":
+        return dataclasses.replace(result, outcome="does not fit", note="out of memory")
+    if status.state == "killed":
+        return dataclasses.replace(result, note="the cause is not known")
     if status.state != "finished":
         return dataclasses.replace(result, note=status.message if status.state == "failed" else "")
     timed, peak = metrics[comparison.plan.untimed_steps :], max(line["peak_memory"] for line in metrics)
