@@ -4,7 +4,7 @@ from typing import Any
 
 import gradio as gr
 
-from tabs.components import views
+from tabs.components import views, wording
 from tabs.components.download import Download
 from tabs.components.forms import Form
 from tabs.components.jobs import Call, Job
@@ -40,6 +40,7 @@ def build(page: Page, source: SourcePicker) -> None:
         predicted = call("workbench.evaluation.predict:predict", source.read(shown), config, path)
         summary = views.note(f"Predicted {counted(predicted.rows, 'row')}.", "good")
         summary += "".join(views.note(f"{count:,}: {note}.", "warning") for note, count in predicted.notes.items())
+        summary += "".join(views.note(wording.reword(notice), "warning") for notice in predicted.notices)
         columns = list(predicted.first_rows[0])
         first_rows = ([str(row.get(name, ""))[:200] for name in columns] for row in predicted.first_rows)
         return updates | {job.status: summary + views.table(columns, first_rows)}

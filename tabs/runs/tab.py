@@ -24,7 +24,7 @@ from workbench.units import counted
 
 MOST_CHOSEN = 6  # as many as there are colours for curves
 _MOST_ROWS = 100
-_EMPTY = "No runs yet. Start summary in the Train tab, and it appears here."
+_EMPTY = "No runs yet. Start one in the Train tab, and it appears here."
 _ON_ROW_CLICK = """
 element.addEventListener("click", event => {
     const row = event.target.closest("tbody tr");
@@ -162,7 +162,7 @@ class _RunList:
 
     def _only_run(self, names: list[str] | None) -> Run:
         if names and len(names) > 1:
-            raise InputError("Chosen runs", "this is for summary run", "Choose only summary.")
+            raise InputError("Chosen runs", "this is for one run", "Choose only one.")
         return self._runs(names)[0]
 
 

@@ -117,6 +117,12 @@ def test_answers_to_prompts(generate, tmp_path, name, content, flags):
     assert said(kept(generate(tmp_path / name, *flags)["name"])) == [["Hi", "HI"], ["Why?", "WHY?"]]
 
 
+def test_a_prompts_template_variables_are_sent_and_kept(stand_in, generate, tmp_path):
+    variables = {"chat_template_kwargs": {"enable_thinking": False}}
+    name = generate(write_rows(tmp_path / "prompts.jsonl", [{"prompt": "Hi"} | variables]))["name"]
+    assert variables.items() <= stand_in.requests[0].items() and variables.items() <= kept(name)[0].items()
+
+
 def test_more_rows_like_a_few(stand_in, generate, tmp_path):
     system = {"role": "system", "content": "Shout."}
     rows = [{"messages": [system, *exchange(text, f"{text.upper()}, as it were!")["messages"]]} for text in ("a", "b")]

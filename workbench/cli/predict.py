@@ -25,6 +25,8 @@ def run(arguments: argparse.Namespace) -> None:
     config = PredictConfig.from_dict(given_settings(arguments, PredictConfig))
     with ProgressBar() as on_progress:
         predicted = predict(arguments.source, config, arguments.out, on_progress)
+    for notice in predicted.notices:
+        log.warning("%s", notice)
     for note, count in predicted.notes.items():
         log.warning("%s with a %s: %s.", counted(count, "row"), NOTE, note)
     outcome = {"file": str(predicted.path), "rows": predicted.rows, "notes": predicted.notes}

@@ -82,9 +82,9 @@ def prepare(
     for kind, count in counts.items():
         first = next(problem for problem in problems if problem["kind"] == kind)
         times = f"{kind} ({count:,} {first.get('unit', 'rows')}); first " if count > 1 else ""
-        log.warning(
-            "%s%s%s: %s.", "Skipped: " if first["bad"] else "", times, first["where"], first["what"].rstrip(".")
-        )
+        fix = f" {first['fix']}" if first.get("unit") == "files" else ""  # such as how to overrule a guessed encoding
+        skipped = "Skipped: " if first["bad"] else ""
+        log.warning("%s%s%s: %s.%s", skipped, times, first["where"], first["what"].rstrip("."), fix)
     for notice in prepared.notices:
         log.warning(notice)
     return prepared

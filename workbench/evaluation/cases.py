@@ -13,6 +13,7 @@ from workbench.data.images.parts import is_labelled_reply
 from workbench.data.render import Renderer
 from workbench.data.render.layout import is_trained
 from workbench.data.rows import Row
+from workbench.data.schemas.columns import TEMPLATE_KWARGS
 from workbench.data.schemas.messages import text_of
 from workbench.data.tokenization.windows import last_reply_only
 from workbench.errors import InputError
@@ -54,7 +55,8 @@ class Case:
         """The canonical row in which only this reply is trained."""
         if "chosen" in self.row.content:
             return self.row.content
-        return {"messages": last_reply_only([*self.context, self.reference]), "tools": self.tools}
+        messages = last_reply_only([*self.context, self.reference])
+        return {"messages": messages, "tools": self.tools, TEMPLATE_KWARGS: self.row.content.get(TEMPLATE_KWARGS)}
 
     @property
     def first_call(self) -> Message | None:

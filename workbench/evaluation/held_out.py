@@ -51,7 +51,7 @@ def held_out(tuned: Source, other: Source | None, config: EvalConfig, on_progres
         raise InputError(tuned.name, "has no validation data", "Give held-out data with --data.")
     cases, complete = choose_cases(examples, renderer, config.limit, config.seed)
     warnings = [] if complete else [f"The data holds more replies: this is a sample of {len(cases)} (see --limit)."]
-    warnings += _left_out(examples.cache) if config.data else []
+    warnings += _reading_notices(examples.cache) if config.data else []
     seen = _seen(cases, examples, [tuned, other], warnings, on_progress)
     return HeldOut(name, cases, seen, _labels(cases, tuned, on_progress) if config.generate else [], warnings)
 
@@ -90,10 +90,11 @@ def _examples(
     return prepare(data, on_progress, renderer, part).train, name if part == "train" else f"{name} ({part})"
 
 
-def _left_out(cache: Cache) -> Iterator[str]:
+def _reading_notices(cache: Cache) -> Iterator[str]:
     bad_kinds = {problem["kind"] for problem in cache.summary["problems"] if problem["bad"]}
     if bad := sum(cache.summary["problem_counts"][kind] for kind in bad_kinds):
         yield f"Skipped: {counted(bad, 'bad row')} ({', '.join(sorted(bad_kinds))})."
+    yield from (str(problem) for problem in cache.problems if problem.unit == "files" and not problem.bad)
     if unused := len(cache.rows) - len(set(cache.examples["row"])):
         yield f"Left out: {counted(unused, 'row')} with no reply to measure within the length limit."
 

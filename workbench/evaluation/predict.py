@@ -34,6 +34,7 @@ class Predicted:
     rows: int
     notes: dict[str, int]  # how many rows have each note
     first_rows: list[dict[str, Any]]
+    notices: list[str]  # about how the files were read
 
 
 def predict(source: str, config: PredictConfig, out: str | Path, on_progress: OnProgress = ignore) -> Predicted:
@@ -41,7 +42,8 @@ def predict(source: str, config: PredictConfig, out: str | Path, on_progress: On
     path, found = Path(out).expanduser(), find_source(source)
     if found.run and not config.columns:
         config = _with_trained_columns(config, found.run.config.columns)
-    columns, total = _survey(config)
+    notices: list[str] = []
+    columns, total = _survey(config, notices)
     _check_destination(path, config)
     backend = LocalTeacher(source, config, config, config.batch_size, on_progress)
     record = AnswerRecord([backend.identity, str(path.absolute())])
@@ -64,7 +66,7 @@ def predict(source: str, config: PredictConfig, out: str | Path, on_progress: On
                 first_rows += [row] if len(first_rows) < _SHOWN else []
             done += len(chunk)
     record.delete()
-    return Predicted(path, total, dict(notes), first_rows)
+    return Predicted(path, total, dict(notes), first_rows, notices)
 
 
 def _answered(model: Teacher, chunk: dict[int, Prompt], system: str, config: PredictConfig) -> Iterator[dict[str, Any]]:
@@ -73,7 +75,9 @@ def _answered(model: Teacher, chunk: dict[int, Prompt], system: str, config: Pre
         if not prompt.problem:
             has_system = prompt.messages[0]["role"] == "system"
             messages = prompt.messages if has_system else with_system(system, prompt.messages)
-            requests[number] = TeacherRequest(messages, prompt.tools, temperature=config.temperature, seed=number)
+            requests[number] = TeacherRequest(
+                messages, prompt.tools, temperature=config.temperature, seed=number, variables=prompt.variables
+            )
     answers = dict(zip(requests, model.ask(list(requests.values()), "Predicting"), strict=True))
     for number, prompt in chunk.items():
         answer = Answer(None, f"skipped: {prompt.problem.kind}") if prompt.problem else answers[number]
@@ -82,13 +86,13 @@ def _answered(model: Teacher, chunk: dict[int, Prompt], system: str, config: Pre
         yield row | {NOTE: answer.fault} if answer.fault else row
 
 
-def _survey(config: PredictConfig) -> tuple[list[str], int]:
+def _survey(config: PredictConfig, notices: list[str]) -> tuple[list[str], int]:
     """The columns of all rows, and their count. A bad row shows here, before the model is loaded."""
     if not config.data:
         raise InputError("--data", "no data was given", "Give the file whose rows are to be answered.")
     columns: dict[str, None] = {}
     total = 0
-    for prompt in read_prompts(config.data, config):
+    for prompt in read_prompts(config.data, config, notices):
         if prompt.problem and not config.skip_bad_rows:
             raise InputError(prompt.where, prompt.problem.what, f"{prompt.problem.fix} Or add --skip-bad-rows.")
         columns |= dict.fromkeys(map(_kept_name, prompt.columns))

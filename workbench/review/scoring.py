@@ -10,6 +10,7 @@ from workbench.config.teacher import TeacherSettings
 from workbench.data.examples import Example
 from workbench.data.images.parts import is_labelled_reply, messages_of
 from workbench.data.rows import Row
+from workbench.data.schemas.columns import TEMPLATE_KWARGS
 from workbench.data.tokenization.row_tokenizer import RowTokenizer
 from workbench.evaluation.held_out import data_config
 from workbench.evaluation.measure import Measurer
@@ -112,7 +113,8 @@ def _as_supervised(content: dict) -> dict:
     if "chosen" not in content and not is_labelled_reply(content):
         return content
     context = [message | {"weight": 0} if message["role"] == "assistant" else message for message in content["prompt"]]
-    return {"messages": context + (content.get("chosen") or content["completion"]), "tools": content.get("tools")}
+    messages = context + (content.get("chosen") or content["completion"])
+    return {"messages": messages, "tools": content.get("tools"), TEMPLATE_KWARGS: content.get(TEMPLATE_KWARGS)}
 
 
 def _requests(name: str, wanted: RowFilter) -> dict[int, TeacherRequest]:

@@ -28,10 +28,10 @@ class Answers(Task):
     def _read_requests(self) -> Iterator[tuple[str, TeacherRequest]]:
         seen = set()
         for source in self.config.data:
-            for prompt in read_prompts(source, self.config):
+            for prompt in read_prompts(source, self.config, self.notices):
                 if prompt.problem:
                     raise InputError(prompt.where, prompt.problem.what, prompt.problem.fix)
-                request = TeacherRequest(prompt.messages, prompt.tools)
+                request = TeacherRequest(prompt.messages, prompt.tools, variables=prompt.variables)
                 if (spelled := json.dumps(vars(request), sort_keys=True)) in seen:
                     self.dropped[DUPLICATE] += 1
                 else:

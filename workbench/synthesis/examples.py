@@ -77,6 +77,7 @@ class Examples(Task):
             if not isinstance(item, Row):
                 if item.bad:
                     raise InputError(item.where, item.what, item.fix)
+                self.notices += [str(item)] if item.unit == "files" else []
                 continue
             messages = item.content.get("messages", [])
             system = [message for message in messages[:1] if message["role"] == "system"]

@@ -74,7 +74,7 @@ class Questions(Task):
         for source in self.config.data:
             for item in read_passages(source, self.config):
                 if isinstance(item, Problem):
-                    self.notices.append(f"{item.where}: {item.what}. {item.fix}")
+                    self.notices.append(str(item))
                     continue
                 for sentence in documents.sentences(item.text):
                     if len(words(sentence)) >= _FEWEST_WORDS and (item.headings, sentence) not in seen:

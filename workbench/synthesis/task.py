@@ -10,6 +10,7 @@ import numpy as np
 
 from workbench.config.teacher import GenerateConfig
 from workbench.data.rows import Row
+from workbench.data.schemas.columns import TEMPLATE_KWARGS
 from workbench.replies.parsing import Message
 from workbench.synthesis.prompts import Prompts
 from workbench.teacher import Teacher
@@ -66,7 +67,9 @@ class Task(abc.ABC):
             if answer.fault or not reply or not (reply.get("tool_calls") or (reply["content"] or "").strip()):
                 self.dropped[answer.fault or EMPTY] += 1
             else:
-                yield written_row([*request.messages, reply], teacher, where, request.tools)
+                row = written_row([*request.messages, reply], teacher, where, request.tools)
+                row.content.update({TEMPLATE_KWARGS: request.variables} if request.variables else {})
+                yield row
 
 
 def written_row(messages: list[Message], teacher: Teacher, where: str, tools: Any = None, **about: Any) -> Row:

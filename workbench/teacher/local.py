@@ -60,4 +60,5 @@ class LocalTeacher:
     def _for_model(self, request: TeacherRequest) -> Request:
         seed = (self._seed + request.seed) % 2**31
         settings = dataclasses.replace(self._replying, temperature=request.temperature, seed=seed)
-        return Request(request.messages, request.tools, settings, Requirements(json_schema=request.schema))
+        requirements = Requirements(json_schema=request.schema)
+        return Request(request.messages, request.tools, settings, requirements, variables=request.variables or {})

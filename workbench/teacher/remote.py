@@ -99,6 +99,8 @@ class RemoteTeacher:
         }
         if request.tools:
             body["tools"] = request.tools
+        if request.variables:
+            body["extra_body"] = {"chat_template_kwargs": request.variables}
         if request.schema and self._settings.teacher_schema:
             body["response_format"] = {"type": "json_schema", "json_schema": {"name": "form", "schema": request.schema}}
         try:

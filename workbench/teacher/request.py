@@ -16,6 +16,7 @@ class TeacherRequest:
     fields: dict[str, Any] | None = None  # the JSON schema of each field, where the reply is to be a JSON object
     temperature: float = 0.0
     seed: int = 0  # requests that differ in nothing else get separate answers
+    variables: dict[str, Any] | None = None  # for the chat template
 
     @classmethod
     def form(cls, prompt: str, fields: dict[str, Any], temperature: float = 0.0, seed: int = 0) -> Self:

@@ -19,9 +19,12 @@ _OTHERS = [
     *("utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1251", "koi8_r", "cp1253", "cp1255", "cp1256"),
     *("euc_jp", "gb18030", "cp950", "cp949"),
 ]
-# The candidates that the library is offered, with the noise that it may accept. Among all at once, a short text with
-# "£5" or one accent passes for Japanese or Thai. A price list is noisy in any encoding, so the last two rounds allow it.
-_ROUNDS = ((["cp1252"], 0.01), (_OTHERS, 0.01), (["cp1252"], 0.55), ([*_OTHERS, "cp874", "cp932"], 0.55))
+# The candidates that the library is offered in turn, with the noise that it may accept. Among all at once, a short text
+# with "£5" or one accent passes for Japanese or Thai. A price list is noisy in any encoding, hence the last rounds.
+_ROUNDS = (
+    *((candidates, noise) for noise in (0.01, 0.03) for candidates in (["cp1252"], _OTHERS)),
+    *((candidates, 0.55) for candidates in (["cp1252"], [*_OTHERS, "cp874", "cp932"])),
+)
 # Bytes that can't be decoded become this, so that only their row is lost. No decoder gives a lone surrogate.
 _UNDECODED = "\udc80"
 codecs.register_error("workbench.mark", lambda error: (_UNDECODED, error.end))

@@ -20,18 +20,25 @@ class Prompt(NamedTuple):
     columns: dict[str, Any]
     messages: list[Message]  # up to the last reply, if the record has one
     tools: Tools = None
+    variables: dict[str, Any] | None = None  # for the chat template
     problem: Problem | None = None  # why there are no messages
 
 
-def read_prompts(source: str, options: SourceConfig) -> Iterator[Prompt]:
-    """One for each record, whether or not it has an answer, and one for each line of a text file."""
+def read_prompts(source: str, options: SourceConfig, notices: list[str] | None = None) -> Iterator[Prompt]:
+    """One for each record, whether or not it has an answer, and one for each line of a text file.
+
+    What is worth knowing about how a file was read, such as a guessed encoding, is added to `notices`.
+    """
     options = options.for_source(source)
     chosen = columns.Mapping.parse(options.columns).chosen
     for file in sources.training_files(source, options):
         find = functools.partial(locate, beside=file.beside, fetch=options.fetch_images)
         for record in layouts.unwrapped(sources.read_records(file, options), chosen):
             if isinstance(record, Problem):
-                yield from [Prompt(record.where, {}, [], problem=record)] if record.bad else []
+                if record.bad:
+                    yield Prompt(record.where, {}, [], problem=record)
+                elif notices is not None and record.unit == "files":
+                    notices.append(str(record))
             elif file.suffix in readers.TEXT_SUFFIXES and list(record.value) == ["text"]:
                 for line in filter(None, map(str.strip, record.value["text"].splitlines())):
                     yield Prompt(file.name, {"prompt": line}, [{"role": "user", "content": line}])
@@ -48,7 +55,8 @@ def _prompt(record: Record, answer_column: str | None, options: SourceConfig, fi
     for value in (record.value, *completed):
         for item in schemas.to_rows([Record(value, record.where)], options, find):
             if isinstance(item, Row) and (messages := before_last_reply(item.content)):
-                return Prompt(record.where, cells, messages, item.content.get("tools"))
+                variables = item.content.get(columns.TEMPLATE_KWARGS)
+                return Prompt(record.where, cells, messages, item.content.get("tools"), variables)
             if isinstance(item, Problem) and item.bad:
                 problems.append(item)
     unknown = Problem("no prompt", record.where, "it holds no prompt", "Name its column with --columns prompt=COLUMN.")
