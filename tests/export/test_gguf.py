@@ -14,7 +14,7 @@ from tests.tiny import SPECIAL, TAGS, VOCABULARY, WORDS, make_model, make_tokeni
 from workbench.data.render import Renderer
 from workbench.engines import load_for_inference
 from workbench.engines.protocol import Sampling
-from workbench.errors import InputError
+from workbench.errors import Failure, InputError
 from workbench.export.formats.gguf import vocabulary
 from workbench.export.formats.gguf.modelfile import prompt_text, write_modelfile
 from workbench.export.record import ExportConfig
@@ -80,8 +80,8 @@ def test_tokenizers_and_positions_of_the_llama_family(trained, llama_cpp_alone, 
             assert server.ask("/tokenize", content=text)["tokens"] == expected
 
 
-def replace_tokenizer(folder, kind):
-    tokenizer, first = Tokenizer(models.BPE()), SPECIAL
+def replace_tokenizer(folder, kind, special=SPECIAL):
+    tokenizer, first = Tokenizer(models.BPE()), special
     alphabet, tokenizer.decoder = pre_tokenizers.ByteLevel.alphabet(), decoders.ByteLevel()
     if kind == "smollm":
         steps = [pre_tokenizers.Digits(individual_digits=True), pre_tokenizers.ByteLevel(add_prefix_space=False)]
@@ -90,19 +90,21 @@ def replace_tokenizer(folder, kind):
         steps = [pre_tokenizers.Split(Regex(pattern), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
     else:
         steps, alphabet = [pre_tokenizers.Metaspace(prepend_scheme="never")], []
-        first = SPECIAL + [f"<0x{byte:02X}>" for byte in range(256)]
+        first = special + [f"<0x{byte:02X}>" for byte in range(256)]
         tokenizer.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     options = {"special_tokens": first, "initial_alphabet": alphabet, "show_progress": False}
-    tokenizer.train_from_iterator([WORDS, "12345 " * 9], trainers.BpeTrainer(vocab_size=VOCABULARY - 9, **options))
-    tokenizer.post_processor = processors.TemplateProcessing("<|endoftext|> $A", special_tokens=[("<|endoftext|>", 0)])
+    texts = [*WORDS.splitlines(), "12345 " * 9]
+    tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=VOCABULARY - 9, **options))
+    tokenizer.post_processor = processors.TemplateProcessing(f"{special[0]} $A", special_tokens=[(special[0], 0)])
     described = json.loads(tokenizer.to_str())
-    described["added_tokens"] = described["added_tokens"][: len(SPECIAL)]
+    described["added_tokens"] = described["added_tokens"][: len(special)]
     described["model"]["byte_fallback"] = kind == "sentencepiece"
     tokenizer = Tokenizer.from_str(json.dumps(described))
     tokenizer.add_tokens(TAGS)
     tokenizer.save(str(folder / "tokenizer.json"))
-    config = json.loads((folder / "tokenizer_config.json").read_text()) | {"bos_token": "<|endoftext|>"}
+    named = {"bos_token": special[0], "pad_token": special[0], "eos_token": special[2]}
+    config = json.loads((folder / "tokenizer_config.json").read_text()) | named
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     if kind != "smollm":  # which, like the real one, has a start token that its template leaves out
         (folder / "chat_template.jinja").write_text("{{- bos_token }}" + stock_template("qwen2_5"))
@@ -227,6 +229,46 @@ def test_ollama_runs_todays_families(trained, monkeypatch, tmp_path, family):
     changes = {"num_hidden_layers": 4, "no_rope_layer_interval": 4} if family == "smollm3" else {}
     model = as_published(tmp_path / "model", family, **changes)
     assert_close(export(trained(model=model), GGUF))
+
+
+GEMMA_TOKENS = {"gemma3": ["<bos>", "<start_of_turn>", "<end_of_turn>"], "gemma4": ["<bos>", "<|turn>", "<turn|>"]}
+GEMMA3 = {"num_hidden_layers": 6, "layer_types": ["sliding_attention"] * 5 + ["full_attention"]}
+GEMMA3["rope_parameters"] = {
+    "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 1e6},
+    "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+}
+
+
+@needs("llama-server", "ollama")
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma4", {}),
+        pytest.param("gemma4", MIXTURE, marks=pytest.mark.thorough, id="gemma4-experts"),
+        pytest.param("gemma3", GEMMA3, marks=pytest.mark.thorough, id="gemma3"),
+    ],
+)
+def test_both_programs_run_gemma_with_its_own_template_and_kind_of_tokenizer(trained, tmp_path, family, changes):
+    """With the published window, since Ollama's is one token too wide, which shows in a narrow one."""
+    model = as_published(tmp_path / "model", family, sliding_window=512, final_logit_softcapping=30.0, **changes)
+    replace_tokenizer(model, "sentencepiece", GEMMA_TOKENS[family])
+    (model / "chat_template.jinja").write_text(stock_template(family))
+    result = export(trained(model=model, steps=12), GGUF)
+    assert_close(result)
+    for text in (result.verdict, re.search("ollama run .*", (result.folder / "README.md").read_text())[0]):
+        assert ("--think=false" in text) == (family == "gemma4")
+
+
+@needs("ollama")
+@pytest.mark.thorough
+def test_it_is_noticed_when_ollama_splits_text_otherwise(trained, monkeypatch, tmp_path):
+    monkeypatch.setitem(verify._CONSUMERS, "gguf", ["Ollama"])
+    model = make_model(tmp_path / "model", "gemma4", "gemma4")
+    replace_tokenizer(model, "sentencepiece", GEMMA_TOKENS["gemma4"])
+    (model / "chat_template.jinja").write_text(stock_template("gemma4"))
+    monkeypatch.setattr(gguf.GGUFWriter, "add_token_merges", lambda *_: None)
+    with pytest.raises(Failure, match="in Ollama a conversation gets other tokens"):
+        export(trained(model=model, steps=1), GGUF)
 
 
 def test_a_way_of_splitting_is_known_however_it_is_spelt():

@@ -122,7 +122,10 @@ def _write(tuned: Tuned, export: Export) -> list[str]:
         write_gguf(tuned, folder, export.precision)
         # Ollama cuts a longer conversation without a word, and takes the memory for all of this at once.
         context = max(length_limit(tuned.settings), min(context_length(tuned.config) or DEFAULT_LENGTH, DEFAULT_LENGTH))
-        return write_modelfile(tuned.renderer, folder, context) + list(_gguf_notices(tuned))
+        return [
+            *write_modelfile(tuned.renderer, folder, context, tuned.family.gguf_architecture),
+            *_gguf_notices(tuned),
+        ]
     if export.format == "merged":
         write_merged(tuned, folder, export.precision)
         code_files = without_finder_files(tuned.weights_folder.glob("*.py"))

@@ -29,7 +29,7 @@ _GGUF = f"""\
 With Ollama, in the folder that holds these files:
 
 ```sh
-ollama create tuned --file Modelfile && ollama run tuned "Hello!"
+ollama create tuned --file Modelfile && ollama run tuned{{options}} "Hello!"
 ```
 
 With llama.cpp: `llama-server --jinja --model {GGUF_FILE}`."""
@@ -37,7 +37,10 @@ With llama.cpp: `llama-server --jinja --model {GGUF_FILE}`."""
 
 def usage(tuned: "Tuned", export: Export) -> str:
     if export.format == "gguf":
-        return _GGUF
+        from workbench.export.formats.gguf.modelfile import thinks_unasked
+
+        unasked = thinks_unasked(tuned.renderer, tuned.family.gguf_architecture)
+        return _GGUF.format(options=" --think=false" if unasked else "")
     imports, steps = (_with_mlx if export.is_for_mlx else _with_transformers)(tuned, export)
     names = [HERE]
     if export.format != "merged":

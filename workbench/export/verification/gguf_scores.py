@@ -15,7 +15,7 @@ from workbench.data.examples import TokenSequence
 from workbench.data.render import Message, Renderer
 from workbench.errors import Failure
 from workbench.export.formats.gguf.modelfile import prompt_text
-from workbench.export.formats.gguf.vocabulary import added_start
+from workbench.export.formats.gguf.vocabulary import added_start, must_not_think
 from workbench.export.verification.servers import OLLAMA_MODEL, llama_server, ollama_server
 from workbench.progress import OnProgress, Progress
 
@@ -57,21 +57,28 @@ def with_ollama(
     common = {"model": OLLAMA_MODEL, "stream": False, "options": options}
     start, prompt = added_start(renderer), prompt_text(renderer, CONVERSATION)
     with ollama_server(folder) as server:
-        told = server.ask("/api/chat", messages=CONVERSATION, _debug_render_only=True, **common)
-        written = told.get("_debug_info", {}).get("rendered_template")
+        chat = common | {"messages": CONVERSATION} | ({"think": False} if must_not_think(renderer) else {})
+        told = server.ask("/api/chat", _debug_render_only=True, **chat)
+        written = told.get("_debug_info", {}).get("rendered_template", "")
+        same_template = written in (prompt, start + prompt)
+        # It doesn't tell its tokens, only their number.
+        length = server.ask("/api/chat", **chat).get("prompt_eval_count")
+        if same_template and length != len(renderer.prompt(CONVERSATION)):
+            raise Failure("a conversation gets other tokens than in training")
+        added = "" if written.startswith(start) else start  # unless its template writes the start token, it adds one
         scores = []
         for before, token in _targets(rows, "Ollama", on_progress):
             # Ollama takes only text, and tells only of the 20 likeliest tokens.
             text = renderer.decode(before)
             likeliest: list[dict[str, Any]] = []
             if renderer.tokenizer.encode(text, add_special_tokens=False).ids == before:
-                raw = {"prompt": text.removeprefix(start), "raw": True}
+                raw = {"prompt": text.removeprefix(added), "raw": True}
                 told = server.ask("/api/generate", logprobs=True, top_logprobs=20, **raw, **common)
                 likeliest = told["logprobs"][0]["top_logprobs"] if told.get("logprobs") else []
             wanted = renderer.decode([before[-1], token]).removeprefix(renderer.decode(before[-1:]))
             found = [entry["logprob"] for entry in likeliest if entry["token"] == wanted and "\ufffd" not in wanted]
             scores.append(found[0] if len(found) == 1 else np.nan)
-    return np.array(scores, float), written == prompt
+    return np.array(scores, float), same_template
 
 
 def _targets(rows: Sequence[TokenSequence], consumer: str, on_progress: OnProgress) -> Iterator[tuple[list[int], int]]:

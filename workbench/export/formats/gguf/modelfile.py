@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from workbench.data.render import Message, Refusal, Renderer, Tools
-from workbench.export.formats.gguf.vocabulary import added_start
+from workbench.export.formats.gguf.vocabulary import added_start, must_not_think
 from workbench.export.record import GGUF_FILE
 
 # Go writes JSON without spaces, and with <, > and & escaped. This writes it as Jinja's `tojson` did in training.
@@ -36,30 +36,43 @@ _TOOLS = [
     for name in ("first", "second")
 ]
 _ARGUMENTS = {"key": "value"}
+_BUILT_IN = ("gemma4",)  # Ollama writes the chats of these architectures itself, whatever the Modelfile's template
 
 
 class _Untranslatable(Exception):
     pass
 
 
-def write_modelfile(renderer: Renderer, folder: Path, context: int) -> list[str]:
-    """Returns a notice for what could not be translated."""
+def write_modelfile(renderer: Renderer, folder: Path, context: int, architecture: str | None = None) -> list[str]:
+    """Returns notices of where Ollama's chats differ from those of training."""
     lines = [f"FROM ./{GGUF_FILE}", f"PARAMETER num_ctx {context}", "PARAMETER repeat_penalty 1"]
     lines += [f'PARAMETER stop "{renderer.decode([token])}"' for token in renderer.stop_tokens]
-    try:
-        template = _go_template(renderer)
-        lines.append(f'TEMPLATE """{template}"""')
-        lacking = "" if ".ToolCalls" in template else "tool calls"
-    except _Untranslatable:
-        lacking = "conversations"
-    (folder / "Modelfile").write_text("\n".join(lines) + "\n", encoding="utf-8")
-    notice = f"The template's way to write {lacking} can't be translated for Ollama. Use llama.cpp for those."
-    return [notice] if lacking else []
+    own = "Ollama writes this model's chats with a template of its own."
+    template, notices = ([], [own]) if architecture in _BUILT_IN else _translated(renderer)
+    if thinks_unasked(renderer, architecture):
+        notices.append('It asks for thinking, which training did not: give --think=false, or "think": false.')
+    (folder / "Modelfile").write_text("\n".join(lines + template) + "\n", encoding="utf-8")
+    return notices
 
 
 def prompt_text(renderer: Renderer, messages: list[Message], tools: Tools = None) -> str:
     """What Ollama's template must make of a conversation."""
     return "".join(text for text, _ in renderer.lay_out_prompt(messages, tools)).removeprefix(added_start(renderer))
+
+
+def thinks_unasked(renderer: Renderer, architecture: str | None) -> bool:
+    """Whether Ollama by default asks for thinking, where training did not."""
+    return architecture in _BUILT_IN and must_not_think(renderer)
+
+
+def _translated(renderer: Renderer) -> tuple[list[str], list[str]]:
+    """The Modelfile's lines, and a notice for what they lack."""
+    notice = "The template's way to write {} can't be translated for Ollama. Use llama.cpp for those."
+    try:
+        template = _go_template(renderer)
+    except _Untranslatable:
+        return [], [notice.format("conversations")]
+    return [f'TEMPLATE """{template}"""'], [] if ".ToolCalls" in template else [notice.format("tool calls")]
 
 
 def _go_template(renderer: Renderer) -> str:

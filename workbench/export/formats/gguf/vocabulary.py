@@ -58,10 +58,16 @@ def add_vocabulary(writer: gguf.GGUFWriter, tuned: Tuned, size: int) -> None:
     writer.add_token_list(tokens)
     writer.add_token_types(types)
 
+    starts, merges = bool(added_start(renderer)), [" ".join(pair) for pair in model["merges"]]
     if splitter:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(splitter)
-        writer.add_token_merges([" ".join(pair) for pair in model["merges"]])
+        writer.add_token_merges(merges)
+    elif tuned.family.gguf_architecture == "gemma4":
+        writer.add_tokenizer_model("gemma4")
+        writer.add_token_merges(merges)  # Ollama goes by these alone
+        writer.add_add_space_prefix(False)
+        starts = False  # llama.cpp adds the start token whatever the file says, and Ollama would add a second one
     else:
         # SentencePiece joins the pair whose result scores highest, so an earlier merge gets a higher score.
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
@@ -78,12 +84,11 @@ def add_vocabulary(writer: gguf.GGUFWriter, tuned: Tuned, size: int) -> None:
         add(index)
     if "bos_token" in named:
         writer.add_bos_token_id(tokenizer.token_to_id(named["bos_token"]))
-    writer.add_add_bos_token(bool(added_start(renderer)))
+    writer.add_add_bos_token(starts)
     writer.add_add_eos_token(False)
     # For a tokenizer without a start token, llama.cpp would make one up.
     opening = "" if "bos_token" in named else "{%- set bos_token = '' -%}"
-    # llama.cpp asks every template to think. One that thinks only on request must stay as it was in training.
-    if renderer.variant("auto", {"enable_thinking": True}).prompt(_QUESTION) != renderer.prompt(_QUESTION):
+    if must_not_think(renderer):  # llama.cpp asks every template to think
         opening += "{%- set enable_thinking = false -%}"
     writer.add_chat_template(opening + renderer.template)
 
@@ -92,6 +97,11 @@ def added_start(renderer: Renderer) -> str:
     """The token that llama.cpp is told to put before every prompt, so that a template must leave it out; or ""."""
     first = renderer.prompt(_QUESTION)[:1]
     return renderer.decode(first) if first == list(renderer.document_start) else ""
+
+
+def must_not_think(renderer: Renderer) -> bool:
+    """Whether a request to think would give another prompt than training had."""
+    return renderer.variant("auto", {"enable_thinking": True}).prompt(_QUESTION) != renderer.prompt(_QUESTION)
 
 
 def model_name(tuned: Tuned) -> str:
