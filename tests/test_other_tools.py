@@ -179,3 +179,12 @@ def test_help_shows_every_default(capsys, monkeypatch):
     assert "Default: 0.0." in entries["dropout"] and "Default: off." in entries["redact"]
     assert re.search(r"--show N .* Default: 0\.", printed_by(["eval", "--help"], capsys))
     assert all(printed_by([command, "--help"], capsys) for command in COMMANDS)
+
+
+def test_yaml_in_capitals_or_an_older_encoding(tmp_path):
+    path = tmp_path / "settings.yaml"
+    path.write_text("model: a\nsteps: NULL\n")
+    assert read_config(path).config.steps is None
+    path.write_bytes("# Réglages\nmodel: a\n".encode("cp1252"))
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        read_config(path)

@@ -22,6 +22,9 @@ HTML = """<html><head><title>x</title><style>p {}</style></head><body><nav>Home<
 MARKDOWN = "Kettle\n======\n## Use\nFill it.\n\nPrès de £5.\n## Care\nRinse it.\n"
 PARAGRAPHS = [("Heading1", "Kettle"), ("Heading2", "Use"), ("", "Fill it."), ("", "Près de £5.")]
 PARAGRAPHS += [("Heading2", "Care"), ("", "Rinse it.")]
+RELATIONS = """<Relationships xmlns="http://schemas.openxmlformats.org/package/2006/relationships"><Relationship Id="a"
+Type="http://schemas.openxmlformats.org/officeDocument/2006/relationships/officeDocument" Target="{}"/>
+</Relationships>"""
 FIRST_PAGE = [(0.85, 20, "Kettle"), (0.8, 15, "Use"), (0.7, 10, "Fill it."), (0.6, 10, "Près de £5.")]
 SECOND_PAGE = [(0.8, 15, "Care"), (0.7, 10, "Rinse it.")]
 
@@ -39,14 +42,15 @@ def pdf(*pages):
     return file.getvalue()
 
 
-def docx(paragraphs):
+def docx(paragraphs, part="word/document.xml"):
     body = "".join(
         f'<w:p><w:pPr><w:pStyle w:val="{style}"/></w:pPr><w:r><w:t>{text}</w:t></w:r></w:p>'
         for style, text in paragraphs
     )
     space = "http://schemas.openxmlformats.org/wordprocessingml/2006/main"
     with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr("word/document.xml", f'<w:document xmlns:w="{space}"><w:body>{body}</w:body></w:document>')
+        archive.writestr("_rels/.rels", RELATIONS.format(part))
+        archive.writestr(part, f'<w:document xmlns:w="{space}"><w:body>{body}</w:body></w:document>')
     return file.getvalue()
 
 
@@ -64,6 +68,10 @@ def rows(path):
         ("a.md", lambda: MARKDOWN),
         ("a.html", lambda: HTML),
         ("a.htm", lambda: HTML.encode("utf-16")),
+        ("open.html", lambda: HTML.replace("</head>", "").replace("</p>", "")),
+        ("a.xhtml", lambda: f"<?xml version='1.0'?>{HTML}".replace("Rinse", "<![if !supportLists]>Rinse<![endif]>")),
+        ("online.docx", lambda: docx(PARAGRAPHS, "word/document2.xml")),
+        ("mailed.pdf", lambda: b"\r\n" + pdf(FIRST_PAGE, SECOND_PAGE)),
         ("a.docx", lambda: docx(PARAGRAPHS)),
         ("a.pdf", lambda: pdf(FIRST_PAGE, SECOND_PAGE)),
     ],
@@ -74,7 +82,7 @@ def test_every_kind_gives_the_same_passages(tmp_path, name, content):
         (("Kettle", "Use"), "Fill it.\n\nPrès de £5."),
         (("Kettle", "Care"), "Rinse it."),
     ]
-    assert [passage.page for passage in found] == ([1, 2] if name == "a.pdf" else [None, None])
+    assert [passage.page for passage in found] == ([1, 2] if name.endswith("pdf") else [None, None])
     assert found[0].file.endswith(name)
 
 
@@ -85,6 +93,28 @@ def test_a_document_trains_as_text_and_other_sources_read_as_before(tmp_path):
     write(tmp_path, "folder/b.md", MARKDOWN)
     assert [row.content for row in rows(tmp_path / "folder")] == [{"text": MARKDOWN}]
     assert len(passages(tmp_path / "folder")) == 4
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "text"),
+    [
+        ("a.html", lambda: '<meta charset="windows-1250">Zażółć jaźń'.encode("cp1250"), "Zażółć jaźń"),
+        ("a.html", lambda: '<meta charset="iso-8859-1">5 € – Près'.encode("cp1252"), "5 € – Près"),
+        ("a.html", lambda: "<table><tr><td>a<td>b<tr><td>1<td>2</table>", "| a | b |\n| --- | --- |\n| 1 | 2 |"),
+        ("a.html", lambda: "<head><title>x</title><main>Text", "Text"),
+        ("a.html", lambda: "10<sup>3</sup> a_b*", "10<sup>3</sup> a_b*"),
+        ("a.docx", lambda: docx([("", "# of items: 3")]), "\\# of items: 3"),
+        ("a.pdf", lambda: pdf([(0.8, 10, "A \ufb02at \ufb01lter.")]), "A flat filter.\n\nPage 1"),
+    ],
+)
+def test_the_text_says_what_the_document_shows(tmp_path, name, content, text):
+    assert [row.content["text"] for row in rows(write(tmp_path, name, content()))] == [text]
+
+
+def test_what_is_lost_is_named(tmp_path):
+    equation = '</w:t></w:r><oMath xmlns="http://schemas.openxmlformats.org/officeDocument/2006/math"/><w:r><w:t>'
+    assert passages(write(tmp_path, "a.docx", docx([("", f"It is {equation}.")])))[0].kind == "equations"
+    assert passages(write(tmp_path, "a.html", "Près d'été".encode() + b"\xff"))[0].kind == "wrong encoding"
 
 
 def test_a_scan_is_named(tmp_path):
@@ -98,6 +128,7 @@ def test_a_scan_is_named(tmp_path):
     [
         ("cut.pdf", lambda: pdf(FIRST_PAGE)[:300], "can't be read"),
         ("cut.docx", lambda: docx(PARAGRAPHS)[:100], "can't be read"),
+        ("login.pdf", lambda: HTML, "is named .pdf, but"),
         ("empty.html", lambda: "<script>a</script>", "is empty"),
     ],
 )

@@ -46,6 +46,9 @@ def read_yaml(path: Path) -> dict[str, Any]:
         content = yaml.load(path.read_bytes(), yaml.BaseLoader)
     except OSError as error:
         raise InputError(path, f"can't be read ({error.strerror})", "Check the path.") from None
+    except yaml.reader.ReaderError as error:
+        what = f"is not UTF-8 text ({error.reason}, at position {error.position})"
+        raise InputError(path, what, "Save it as UTF-8.") from None
     except (yaml.YAMLError, RecursionError) as error:
         cause = " ".join(str(getattr(error, "problem", error)).split())
         mark = getattr(error, "problem_mark", None)
@@ -53,4 +56,4 @@ def read_yaml(path: Path) -> dict[str, Any]:
         raise InputError(where, f"is not valid YAML ({cause})", "Repair the file.") from None
     if not isinstance(content, dict):
         raise InputError(path, "holds no settings", "It should have lines such as `rank: 16`.")
-    return {key: value for key, value in content.items() if value not in ("", "~", "null")}
+    return {key: value for key, value in content.items() if value not in ("", "~", "null", "Null", "NULL")}

@@ -42,7 +42,7 @@ class Passage:
 def is_docx(stream: IO[bytes]) -> bool:
     """For a zip archive, which a workbook is too."""
     with zipfile.ZipFile(stream) as archive:
-        return "word/document.xml" in archive.namelist()
+        return any(name.startswith("word/document") for name in archive.namelist())  # or document2.xml
 
 
 def read_pdf(stream: IO[bytes], name: str) -> Iterator[Record | Problem]:
@@ -59,8 +59,11 @@ def read_pdf(stream: IO[bytes], name: str) -> Iterator[Record | Problem]:
     yield from _sections(blocks, name)
 
 
-def read_docx(stream: IO[bytes], name: str) -> Iterator[Record]:
-    return _sections(markup.read_docx(stream), name)
+def read_docx(stream: IO[bytes], name: str) -> Iterator[Record | Problem]:
+    blocks, has_equations = markup.read_docx(stream)
+    if has_equations:
+        yield notice("equations", name, "its equations are left out", "Write those that matter as text.", unit="files")
+    yield from _sections(blocks, name)
 
 
 def read_html(text: str, name: str) -> Iterator[Record]:

@@ -4,6 +4,7 @@ import itertools
 import logging
 import re
 import statistics
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
@@ -13,6 +14,7 @@ from workbench.data.documents.blocks import Block
 _HEADING_SIZE = 1.15  # times that of the body text
 _LONGEST_HEADING = 150  # characters
 _MARGIN = 0.08  # of the page's height, at its top and its bottom
+_LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}  # one glyph for "fi"
 
 
 class _Paragraph(NamedTuple):
@@ -48,7 +50,7 @@ def _paragraphs(container: Any, page: int, height: float) -> Iterator[_Paragraph
             in_margin = element.y0 > (1 - _MARGIN) * height or element.y1 < _MARGIN * height
             # A heading that stands close to its text is in the same box.
             for size, lines in itertools.groupby((line for line in element if line.get_text().strip()), _font_size):
-                text = "".join(line.get_text() for line in lines)
+                text = "".join(line.get_text() for line in lines).translate(_LIGATURES)
                 yield _Paragraph(" ".join(re.sub(r"(?<=\w-)\n", "", text).split()), size, page, in_margin)
 
 

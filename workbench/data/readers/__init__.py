@@ -26,7 +26,7 @@ _FORMATS = "Give JSON Lines, JSON, CSV, TSV, xlsx, Parquet, text, PDF, DOCX or H
 _NOT_READ = {
     b"version https://git-lfs": ("is a Git LFS pointer, not the data", "Run `git lfs pull` in its repository."),
     b"/annex/objects/": ("is a git-annex pointer, not the data", "Run `git annex get` in its repository."),
-    b"\xd0\xcf\x11\xe0": ("is an old or password-protected Office file", "Save it as plain xlsx or CSV."),
+    b"\xd0\xcf\x11\xe0": ("is an old or password-protected Office file", "Save it as plain xlsx, CSV or DOCX."),
     b"SQLite format 3": (
         "is an SQLite database",
         "Export its table as CSV. For OpenCode, run `opencode export`; for Cursor, give its agent-transcripts folder.",
@@ -85,7 +85,8 @@ def _read(
         yield from arrow.read_parquet(stream, limit, name_classes)
     elif start.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
         yield from arrow.read_arrow(stream, limit, name_classes, has_footer=start.startswith(b"ARROW1"))
-    elif start.startswith(b"%PDF-"):
+    elif start.startswith(b"%PDF-") or (suffix == ".pdf" and b"%PDF-" in start[:1024]):
+        stream.seek(start.index(b"%PDF-"))  # viewers pass over what a mailer or a server has put before it
         yield from documents.read_pdf(stream, name)
     elif start.startswith(b"PK\x03\x04") and documents.is_docx(stream):
         limit.check(sum(member.file_size for member in zipfile.ZipFile(stream).infolist()))
@@ -93,7 +94,8 @@ def _read(
     elif start.startswith(b"PK\x03\x04"):
         yield from tables.read_workbook(stream, limit, options.subset, is_header)
     else:
-        encoding = codecs.lookup(options.encoding).name if options.encoding else files.detect_encoding(start)
+        is_html = suffix in documents.HTML_SUFFIXES
+        encoding = codecs.lookup(options.encoding).name if options.encoding else files.detect_encoding(start, is_html)
         sample = re.sub("\r\n?", "\n", start.decode(encoding, "replace")).lstrip("\ufeff")
         if sample.startswith("{\\rtf") or len(re.findall("[\0-\6]", sample[:1000].rstrip("\0"))) > 2:
             raise InputError(name, "is in no format that can be read", _FORMATS)
@@ -102,8 +104,8 @@ def _read(
             what = f"is not UTF-8, and is read as {encoding}, as in {example[0][:40] if example else ''!r}"
             yield notice("guessed encoding", name, what, "If that looks wrong, give --encoding.", unit="files")
         text = files.as_text(stream, encoding)
-        if suffix in documents.HTML_SUFFIXES:
-            yield from documents.read_html(text.read(), name)
+        if is_html:
+            yield from _read_html(text.read(), name)
         elif suffix in JSON_SUFFIXES or (suffix not in _MARKUP and json_text.looks_like_json(sample)):
             yield from json_text.read_json(text, sample, name)
         # Excel saves "Unicode text" as a .txt file with tabs.
@@ -111,8 +113,19 @@ def _read(
             yield from tables.read_delimited(text, sample, name, is_header)
         elif suffix in TEXT_SUFFIXES or not suffix:
             yield from _read_text(text, name)
+        elif suffix in documents.SUFFIXES:
+            raise InputError(name, f"is named {suffix}, but holds something else", "Download or save it again.")
         else:
             raise InputError(name, f"{suffix} is not a known format", f"{_FORMATS} For plain text, name it .txt.")
+
+
+def _read_html(html: str, name: str) -> Iterator[Record | Problem]:
+    try:
+        files.check_decoded(html)
+    except BadRow as bad:
+        yield bad.at(name)
+    else:
+        yield from documents.read_html(html, name)
 
 
 def _read_text(text: IO[str], name: str) -> Iterator[Record | Problem]:

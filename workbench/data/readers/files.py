@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 import charset_normalizer
+from charset_normalizer.utils import any_specified_encoding
 
 from workbench.data.images.finding import Locate, in_folder
 from workbench.data.readers.unpacking import PACKED_SUFFIXES, UnpackLimit
@@ -66,12 +67,14 @@ def peek(stream: IO[bytes], size: int) -> bytes:
     return start
 
 
-def detect_encoding(sample: bytes) -> str:
-    """UTF-8, or else charset-normalizer's guess."""
+def detect_encoding(sample: bytes, may_declare: bool = False) -> str:
+    """UTF-8, or else charset-normalizer's guess. It is first offered the encoding that a web page declares."""
     if _is_utf8(sample):
         return "utf-8"
     whole_lines = sample if len(sample) < SAMPLE or b"\0" in sample else sample[: sample.rfind(b"\n") + 1]
-    for candidates, noise in _ROUNDS:
+    declared = any_specified_encoding(sample) if may_declare else None
+    first = [([declared], 0.55)] if declared and declared != "latin_1" else []  # which on the web means cp1252
+    for candidates, noise in (*first, *_ROUNDS):
         # As one chunk: the library's five small ones can miss all that is not ASCII.
         guesses = charset_normalizer.from_bytes(
             whole_lines or sample, steps=1, chunk_size=len(sample), threshold=noise, cp_isolation=candidates
