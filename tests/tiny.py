@@ -69,6 +69,13 @@ FAMILIES = {
         | {"n_routed_experts": 4, "n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "num_key_value_heads": 4}
         | {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 16},
     ),
+    "glm4_moe_lite": (
+        "glm4_moe_lite",
+        EXPERTS
+        | {"num_hidden_layers": 3, "mlp_layer_types": ["dense", "dense", "sparse"], "n_routed_experts": 4}
+        | {"q_lora_rank": 64, "kv_lora_rank": 64, "qk_rope_head_dim": 8, "qk_nope_head_dim": 16, "v_head_dim": 24}
+        | {"num_key_value_heads": 4},
+    ),
     "qwen3_5": ("qwen3_5_text", LINEAR),
     "qwen3_5_moe": (
         "qwen3_5_moe_text",
@@ -103,12 +110,13 @@ FAMILIES = {
         {"layer_types": ["sliding_attention", "full_attention"], "head_dim": 16, "global_head_dim": 32}
         | {"sliding_window": 12, "attention_k_eq_v": True, "num_global_key_value_heads": 1},
     ),
-    # Without a family's file: the first two take the general fast path.
+    # Without a family's file: the first three take the general fast path.
     "gpt2": ("gpt2", {"n_positions": 1024, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0}),
+    "gpt_bigcode": ("gpt_bigcode", {"activation_function": "gelu", "attn_pdrop": 0, "embd_pdrop": 0, "resid_pdrop": 0}),
     "starcoder2": ("starcoder2", {"hidden_act": "gelu"}),
     "mamba": ("mamba", {"state_size": 8}),
 }
-TUNED = list(FAMILIES)[:-3]
+TUNED = list(FAMILIES)[:-4]
 
 
 # Models that see. Their special tokens take the place of the first ordinary ones.
@@ -185,7 +193,7 @@ def make_model(folder, family="qwen2", template="qwen2_5", dtype="float32", **ch
         return _make_seeing_model(Path(folder), family, dtype, changes)
     model_type, own = FAMILIES[family]
     settings = json.loads(json.dumps(SMALL | own | changes))
-    if family == "gpt2":
+    if family in ("gpt2", "gpt_bigcode"):
         del settings["max_position_embeddings"], settings["num_key_value_heads"], settings["intermediate_size"]
     torch.manual_seed(0)
     save_model(AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **settings)), folder, dtype)

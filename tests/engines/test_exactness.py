@@ -33,7 +33,7 @@ def test_sequences_of_one_length(engine_name, family_model, family, tmp_path):
     assert_matches_library(trained_engine(family_model(family), engine_name, chunk_size=100), tmp_path, examples)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "starcoder2"])
+@pytest.mark.parametrize("family", ["gpt2", "gpt_bigcode", "starcoder2"])
 @pytest.mark.parametrize("settings", [{}, {"recompute": "all"} | SMALL_PIECES, {"method": "full"}], ids=str)
 def test_other_families_train_packed_through_the_librarys_layers(engine_name, family_model, family, settings, tmp_path):
     engine = trained_engine(family_model(family), engine_name, **settings)

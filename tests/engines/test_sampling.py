@@ -28,7 +28,7 @@ def greedy(model, prompt, count=8):
     return tokens[len(prompt) :]
 
 
-@pytest.mark.parametrize("family", [*TUNED, "gpt2"])
+@pytest.mark.parametrize("family", [*TUNED, "gpt2", "gpt_bigcode"])
 def test_a_batch_equals_the_library_while_rows_leave(engine_name, family_model, family, tmp_path):
     engine = trained_engine(family_model(family), engine_name)
     model = library_model(engine, tmp_path)

@@ -60,7 +60,7 @@ FURTHER = {
     "recurrent_gemma": {"num_key_value_heads": 1},
 }
 # mlx-lm takes the exact GELU for the approximate one, or the reverse. These are held against its own forward pass.
-OTHER_GELU = ("gemma", "gpt_neox", "starcoder2")
+OTHER_GELU = ("gemma", "gpt_bigcode", "gpt_neox", "starcoder2")
 LOST_BY_PEFT = ("laguna",)  # it garbles the names of the shared experts as it loads an adapter
 
 
@@ -110,7 +110,7 @@ def outcome(model, engine_name, folder):
     if engine_name == "mlx":  # an export for mlx-lm names modules that its model has
         adapted = {name.rpartition(".")[0] for name in mlx_lm_weights(engine.fitted(engine.gradients()), family)}
         assert adapted <= dict(engine.model.named_modules()).keys()
-    if family.path_on(engine_name) == "plain":
+    if family.path == "plain":
         assert np.isfinite(engine_pass(engine, sample_examples()[-1:])[0])
         return "plain"
     packed = trained_engine(model, engine_name, recompute="all", pack_tokens=24)

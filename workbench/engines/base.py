@@ -336,7 +336,7 @@ class BaseEngine(ABC):
             self._features.weights_changed()
 
     def _reason_against_fast_path(self, backward: bool) -> str | None:
-        if self.architecture.family.path_on(self.config.engine) == "plain":
+        if self.architecture.family.path == "plain":
             return f"models of the type {self.architecture.family.model_type!r} have layers that can't be packed here"
         pack = check.tiny_tree(self.architecture.vocabulary)
         try:

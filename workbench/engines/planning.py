@@ -158,7 +158,7 @@ def estimate(config: EngineConfig, longest: int, step_tokens: int | None = None,
     architecture = Architecture.of(config.model)
     engine = engine_for(config.model, architecture.family, config.engine)
     config = config.replace(engine=engine, dtype=choose_dtype(config.dtype, engine))
-    if architecture.family.path_on(engine) == "plain":
+    if architecture.family.path == "plain":
         config = config.replace(packing="off")
     plan = make_plan(config, architecture, longest, reserved=reserved)
     if plan.plain:

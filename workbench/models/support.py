@@ -57,7 +57,7 @@ def outlook(config: EngineConfig) -> Outlook:
     if engine == "torch" and isinstance(architecture.family, General) and not _mlx_lm_may_know(architecture.family):
         obstacles["mlx"] = "mlx-lm doesn't know this model"
     exports = tuple(format for format in ("peft", "mlx", "merged", "gguf") if format not in obstacles)
-    path = "plain" if config.packing == "off" else architecture.family.path_on(engine)
+    path = "plain" if config.packing == "off" else architecture.family.path
     to_quantize = config.bits == 4 and engine == "mlx" and not weight_files(model_folder(config.model, weights=False))
     return Outlook(path, exports, four_bit_copy(config.model) if to_quantize else None)
 
@@ -65,8 +65,7 @@ def outlook(config: EngineConfig) -> Outlook:
 def why_nothing_is_shared(model: str, longest: int) -> str | None:
     """Why this model would compute every token of sequences up to this length, even where they share a prefix."""
     family = Architecture.of(model).family
-    engine = choose_engine("auto") if this_machine().engines else "torch"
-    if family.path_on(engine) == "plain":
+    if family.path == "plain":
         return "this model trains one example at a time"
     if longest > (long_rope_threshold(family.config) or longest):
         return "this model gives a prefix other rotary positions in long sequences than in short ones"

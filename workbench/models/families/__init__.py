@@ -7,6 +7,7 @@ from workbench.models.families.gemma2 import Gemma2
 from workbench.models.families.gemma3 import Gemma3
 from workbench.models.families.gemma4 import Gemma4, Gemma4Unified
 from workbench.models.families.general import General
+from workbench.models.families.glm4_moe_lite import Glm4MoeLite
 from workbench.models.families.granite import Granite, Granite4
 from workbench.models.families.lfm2 import Lfm2
 from workbench.models.families.llama import Llama
@@ -27,6 +28,7 @@ FAMILIES: list[type[Family]] = [
     Gemma3,
     Gemma4,
     Gemma4Unified,
+    Glm4MoeLite,
     Granite,
     Granite4,
     Lfm2,

@@ -5,13 +5,18 @@ from workbench.models.families.family import Family, FeedForward, Mixing
 
 class DeepseekV3(Family):
     title = "DeepSeek-V3"
-    model_types = ("deepseek_v3",)
+    model_types: tuple[str, ...] = ("deepseek_v3",)
     text_class = "DeepseekV3ForCausalLM"
     latent_attention = True
 
     @property
     def rotary_size(self) -> int:
         return self.number("qk_rope_head_dim")
+
+    @property
+    def dense_layers(self) -> int:
+        """So many layers come before the first with experts."""
+        return self.number("first_k_dense_replace")
 
     def mixing(self, index: int) -> Mixing:
         unrotated, value = self.number("qk_nope_head_dim"), self.number("v_head_dim")
@@ -29,6 +34,6 @@ class DeepseekV3(Family):
 
     def feed_forward(self, index: int) -> FeedForward:
         experts, width = self.number("n_routed_experts"), self.number("moe_intermediate_size")
-        if index < self.number("first_k_dense_replace") or not experts:
+        if index < self.dense_layers or not experts:
             return super().feed_forward(index)
         return self.mixture(experts, width, width * self.number("n_shared_experts"))

@@ -95,6 +95,7 @@ class Family:
     mlx_refuses_rotary_scaling = False
     mlx_ignores_window = True
     mlx_ignores_partial_rotary = False
+    mlx_takes_one_offset = False  # for all rows of a batch
     mlx_rotary_corrected: tuple[LayerKind, ...] = ("full", "sliding")  # the layers that get our rotary module
 
     def __init__(self, config: Config, tensors: StoredTensors | None = None) -> None:
@@ -117,10 +118,6 @@ class Family:
     def has_gguf_layout(self) -> bool:
         """Whether GGUF is written here, and not by llama.cpp's converter."""
         return bool(self.gguf_architecture) and self.path == "tuned"
-
-    def path_on(self, engine: str) -> TrainingPath:
-        """`path`, unless this engine's library is known to write the layers so that they can't be packed."""
-        return self.path
 
     # The shape of the layers.
 

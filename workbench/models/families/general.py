@@ -57,11 +57,7 @@ _NOT_PLAIN_ATTENTION = (
     *("state_size", "mamba_d_state", "ssm_state_size", "linear_attn_config", "lru_width"),
     *("attention_chunk_size", "index_topk", "alibi", "altup_num_inputs"),
 )
-# Where the library's layers have an attention of their own making. The sweep in tests/families finds them.
-_NOT_PACKED_ON = {
-    "torch": ("longcat_flash",),
-    "mlx": ("glm4_moe_lite", "gpt_bigcode"),
-}
+_ATTENDS_TWICE_IN_A_LAYER = ("longcat_flash",)
 _MLP_WORDS = ("mlp", "feed_forward", "ffn", "moe", "expert", "fc1", "fc2")
 
 
@@ -78,6 +74,7 @@ class General(Family):
         self.linear_weights_transposed = self.model_type in ("gpt2", "openai-gpt")
         self.mlx_ignores_window = self.model_type in (*_WINDOW_IN_EVERY_LAYER, "qwen2_moe")
         self.mlx_ignores_partial_rotary = self.model_type == "glm"
+        self.mlx_takes_one_offset = self.model_type == "gpt_bigcode"
 
     @property
     def path(self) -> TrainingPath:
@@ -85,10 +82,7 @@ class General(Family):
         unusual = any(self.text.get(key) for key in _NOT_PLAIN_ATTENTION)
         # LongRoPE chooses its frequencies by the length of what the library is given, which is not a sequence's.
         unusual = unusual or "long_factor" in self.mlx_rotary_keys().get("rope_scaling", ())
-        return "plain" if recurrent or unusual else "general"
-
-    def path_on(self, engine: str) -> TrainingPath:
-        return "plain" if self.model_type in _NOT_PACKED_ON[engine] else self.path
+        return "plain" if recurrent or unusual or self.model_type in _ATTENDS_TWICE_IN_A_LAYER else "general"
 
     def kind(self, index: int) -> LayerKind:
         listed = self.text.get("layer_types")

@@ -96,6 +96,8 @@ def correct(model: nn.Module, architecture: Architecture) -> None:
             wrap_call(layer.self_attn, _with_mask_for_own_scores(shape.window, shape.key_heads < family.heads))
         elif shape.kind == "sliding" and family.mlx_ignores_window:
             wrap_call(layer.self_attn, _within_window(layer.self_attn, shape.window))
+    if family.mlx_takes_one_offset:
+        wrap_call(model.transformer, _with_offset_by_row(model.transformer))
     if family.mlx_rounds_embedding_scale:
         ratio = family.embedding_scale / mx.array(family.embedding_scale, mx.bfloat16).item()
         wrap_call(model.model.embed_tokens, lambda call, tokens: call(tokens) * ratio)
@@ -138,6 +140,21 @@ def _with_mask_for_own_scores(window: int | None, grouped: bool) -> Callable[...
         return call(x, mask[:, None] if grouped and mask is not None and mask.ndim == 4 else mask, cache)
 
     return attend
+
+
+def _with_offset_by_row(decoder: nn.Module) -> Callable[..., mx.array]:
+    """GPTBigCode's own forward pass gives every row of a batch the same positions."""
+
+    def forward(_: Any, tokens: mx.array, cache: Any = None) -> mx.array:
+        offsets = mx.array(cache[0].offset if cache else 0).reshape(-1, 1)
+        x = decoder.wte(tokens) + decoder.wpe(mx.maximum(offsets + mx.arange(tokens.shape[1]), 0))  # padding is below 0
+        cache = cache or [None] * len(decoder.h)
+        mask = create_attention_mask(x, cache[0])
+        for layer, own in zip(decoder.h, cache, strict=True):
+            x = layer(x, mask, cache=own)
+        return decoder.ln_f(x)
+
+    return forward
 
 
 def _within_window(attention: nn.Module, window: int | None) -> Callable[..., mx.array]:
