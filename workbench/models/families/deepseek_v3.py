@@ -5,7 +5,7 @@ from workbench.models.families.family import Family, FeedForward, Mixing
 
 class DeepseekV3(Family):
     title = "DeepSeek-V3"
-    model_types: tuple[str, ...] = ("deepseek_v3",)
+    model_types = ("deepseek_v3",)
     text_class = "DeepseekV3ForCausalLM"
     latent_attention = True
 
