@@ -25,6 +25,10 @@ from workbench.inference import server
 from workbench.inference.constraints import Requirements
 from workbench.inference.model import Model, Request
 from workbench.inference.sampling import Sampler
+from workbench.inference.server.chat_completions import ChatCompletion, TextCompletion
+from workbench.inference.server.messages import Messages
+from workbench.inference.server.protocol import ApiError
+from workbench.inference.server.responses import Response
 from workbench.inference.source import find_source
 from workbench.replies.streaming import GrowingText
 
@@ -332,6 +336,38 @@ def test_nothing_that_would_change_the_reply_is_ignored_unseen(start, caplog):
     assert (
         [message for message in caplog.messages if "ignores" in message and "mood" in message] == caplog.messages != []
     )
+
+
+_LEAST_BODIES = {
+    ChatCompletion: {"messages": [user("Hello")]},
+    TextCompletion: {"prompt": "Hello"},
+    Response: {"input": "Hello"},
+    Messages: {"messages": [user("Hello")]},
+}
+
+
+@pytest.mark.parametrize("protocol", _LEAST_BODIES)
+def test_a_known_parameter_changes_the_request_or_is_refused_on_every_route(protocol):
+    def read(**more):
+        return protocol({"model": "any", **_LEAST_BODIES[protocol], **more}, ReplySettings()).request
+
+    changing = {
+        **{"stop": ["x"], "stop_sequences": ["x"], "logit_bias": {"5": 1}, "top_k": 3, "system": "Be brief."},
+        **{"max_tokens": 3, "max_completion_tokens": 3, "max_output_tokens": 3, "tools": AS_RESPONSES},
+        **{"thinking": {"type": "disabled"}, "reasoning": {"effort": "none"}, "reasoning_effort": "none"},
+        **{"chat_template_kwargs": {"day": 1}, "response_format": {"type": "json_object"}, "suffix": "x"},
+        **{"add_generation_prompt": False, "truncate_prompt_tokens": 9, "include_stop_str_in_output": True},
+        **{"n_predict": 3, "dynatemp_range": 0.5, "top_n_sigma": 1, "lora": [{"id": 0}], "presence_context_size": 9},
+    }
+    if protocol is Messages:
+        changing["tools"] = AS_ANTHROPIC
+    for name, value in changing.items():
+        try:
+            changed = read(**{name: value}) != read()
+        except ApiError as error:
+            changed = error.param == name
+        assert changed, name
+    assert read(n_predict=-1, add_generation_prompt=True, dry_base=1.75, n=1, cache_prompt=True) == read()
 
 
 def test_a_request_can_switch_thinking(start, tmp_path):

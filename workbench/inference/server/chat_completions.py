@@ -66,13 +66,17 @@ class ChatCompletion(_Choices):
     _id_prefix, _whole_kind, _chunk_kind = "chatcmpl-", "chat.completion", "chat.completion.chunk"
 
     def read(self, given: Parameters, defaults: ReplySettings) -> Request:
-        for name, *supported in [("functions", []), ("modalities", ["text"]), ("verbosity", "medium")]:
+        for name, *supported in [("modalities", ["text"]), ("verbosity", "medium")]:
             given.only(name, *supported)
-        for name in ("function_call", "audio", "web_search_options"):
+        for name in ("audio", "web_search_options"):
             given.only(name)
         variables = dict(given.get("chat_template_kwargs", dict, {}))
         switch = variables.pop("enable_thinking", given.get("enable_thinking", bool))
-        thinking = thinking_for(given.get("reasoning_effort", str))
+        # Agents spell the switch as the provider that they take this server for does.
+        reasoning, kind = given.section("reasoning"), given.section("thinking").get("type", str)
+        if switch is None:
+            switch = {"enabled": True, "disabled": False}.get(kind, reasoning.get("enabled", bool))
+        thinking = thinking_for(given.get("reasoning_effort", str) or reasoning.get("effort", str))
         rivals = read_rivals(given, "top_logprobs")
         with malformed("messages"):
             messages = [self._repaired(message) for message in given.get("messages", list, [])]
@@ -141,7 +145,6 @@ class TextCompletion(_Choices):
     _id_prefix, _whole_kind, _chunk_kind = "cmpl-", "text_completion", "text_completion"
 
     def read(self, given: Parameters, defaults: ReplySettings) -> Request:
-        given.only("suffix", "")
         prompt, rivals = given.get("prompt", str | list, ""), read_rivals(given, "logprobs")
         if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
             if len(prompt) > 1:

@@ -20,24 +20,13 @@ from workbench.errors import InputError
 from workbench.inference.constraints import Requirements
 from workbench.inference.conversation import Reply, read_tools
 from workbench.inference.model import Request
+from workbench.inference.server.unread import ACCEPTED, REFUSED
 from workbench.replies.call_formats import Message, Tools, functions_by_name
 
 log = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty")
-# Parameters of other servers that would change the reply, with the values at which they don't.
-_NOT_OFFERED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("n", "best_of", "typical_p", "tfs_z", "length_penalty", "repeat_penalty"), (1,)),
-    **dict.fromkeys(("top_a", "min_tokens", "mirostat", "xtc_probability", "dry_multiplier"), (0,)),
-    **dict.fromkeys(("ignore_eos", "use_beam_search", "continue_final_message"), (False,)),
-    **dict.fromkeys(("grammar", "json_schema", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
-    **dict.fromkeys(("structured_outputs", "chat_template", "repetition_context_size", "adapters"), ()),
-    **dict.fromkeys(("stop_token_ids", "bad_words", "allowed_token_ids"), ([],)),
-}
-# These change nothing in a reply.
-_ACCEPTED = """user store metadata cache_control service_tier safety_identifier client_metadata stream_options
-prediction prompt_cache_key prompt_cache_retention prompt_cache_options"""
 
 
 class ApiError(Exception):
@@ -103,7 +92,7 @@ class Parameters:
         """Refuse the parameter unless it is absent or has one of these values."""
         if (value := self.get(name)) is not None and value not in supported:
             allowed = " or ".join(map(json.dumps, supported))
-            what = f"is supported only as {allowed}" if supported else "is not supported by this server"
+            what = f"is supported only as {allowed}" if supported else "is not supported on this route"
             raise self.refusal(name, what, "unsupported_value")
 
     def refusal(self, name: str, what: str, code: str | None = None) -> ApiError:
@@ -122,9 +111,9 @@ class Parameters:
 
     def finish(self) -> None:
         """Refuse what is known to change a reply. Agents add parameters with every release, so others only warn."""
-        for name, neutral in _NOT_OFFERED.items():
-            self.only(name, *neutral)
-        for name in sorted(self._unread.difference(_ACCEPTED.split())):
+        for name in sorted(self._unread.intersection(REFUSED)):
+            self.only(name, *REFUSED[name])
+        for name in sorted(self._unread - ACCEPTED):
             warn_once(f"Requests have the parameter {excerpt(name)}, which this server doesn't know and ignores.")
 
 
