@@ -15,7 +15,7 @@ import socket
 import threading
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from typing import cast
 
 import uvicorn
@@ -101,11 +101,17 @@ class Server:
         thread = threading.Thread(target=http.run, args=([self._socket],), daemon=True)
         thread.start()
         try:
-            while job := self._jobs.get():
+            while job := self._next_job():
                 job.run(model, self._recorder)
         finally:
             http.should_exit = http.force_exit = True
             thread.join(5)
+
+    def _next_job(self) -> Job | None:
+        """Python misses a Ctrl-C that comes just as a wait begins, until that wait ends."""
+        while True:
+            with suppress(queue.Empty):
+                return self._jobs.get(timeout=1)
 
     def stop(self) -> None:
         """From any thread."""
