@@ -29,7 +29,7 @@ from workbench.data.sources.hub import list_hub
 from workbench.errors import InputError
 from workbench.progress import OnProgress, Progress, ignore
 
-READING_VERSION = 3  # raise it when the same file comes to give other rows, so that caches are rebuilt
+READING_VERSION = 4  # raise it when the same file comes to give other rows, so that caches are rebuilt
 _MOST_COLUMNS = 300
 _TELLING = 8  # this many records tell a log from other data
 
