@@ -1,5 +1,7 @@
 """A prompt that comes from the cache gets the logits of one that is computed whole, and is not computed again."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import torch
@@ -14,12 +16,10 @@ from workbench.engines.prompt_cache import PromptCache, Snapshot
 from workbench.engines.protocol import Sampling
 
 PREAMBLE = np.random.default_rng(0).integers(10, 500, 150).tolist()
-# Full, sliding, recurrent and latent attention, a convolution, shared keys, and a family that is not ours.
-KINDS_OF_LAYER = ["llama", "gemma3", "qwen3_5", "deepseek_v3", "lfm2", "gemma4", "gpt2"]
+# Full, sliding, recurrent and latent attention, a convolution, shared keys, a family that is not ours, and a scan.
+KINDS_OF_LAYER = ["llama", "gemma3", "qwen3_5", "deepseek_v3", "lfm2", "gemma4", "gpt2", "mamba"]
 EVERY_FAMILY = [
-    pytest.param(family, marks=() if family in KINDS_OF_LAYER else pytest.mark.thorough)
-    for family in FAMILIES
-    if family != "mamba"
+    pytest.param(family, marks=() if family in KINDS_OF_LAYER else pytest.mark.thorough) for family in FAMILIES
 ]
 
 
@@ -55,10 +55,13 @@ class Checked:
         return rows, progress[0].cached
 
 
-def test_a_model_that_cannot_resume_reads_each_prompt_whole(family_model, tmp_path):
+def test_a_layer_that_resumes_only_with_one_token_gets_one_at_a_time(family_model, tmp_path, monkeypatch):
     checked = Checked(family_model("mamba"), "torch", tmp_path)
-    (history,), _ = checked.continued([PREAMBLE * 4], [2])
-    assert checked.continued([[*history, 7, 8, 9], PREAMBLE[:99]], [2, 3])[1] == 0
+    assert checked.engine._new_decoder(False).chunk_tokens > 1
+    monkeypatch.setattr("workbench.engines.torch.compat.resuming_mamba_scan", nullcontext)
+    checked = Checked(family_model("mamba"), "torch", tmp_path)
+    (history,), _ = checked.continued([PREAMBLE[:30]], [2])
+    assert checked.continued([[*history, 7, 8, 9]], [2])[1] == len(history) - 1
 
 
 @pytest.mark.parametrize("family", EVERY_FAMILY)

@@ -33,7 +33,6 @@ class Decoder(ABC):
     chunk_tokens: int  # of a prompt, in one forward pass
     needs_snapshots = False  # whether some layer has a state that can't be cut back to an earlier token
     can_batch = True
-    can_resume = True  # whether several tokens can be added to a cache; if not, each prompt is read whole
     lengths: list[int]  # how many tokens each row holds
 
     @abstractmethod
@@ -98,9 +97,8 @@ class Generation:
 
         keys = [prompt.identities.tobytes() for prompt in prompts]
         distinct = dict(zip(keys, prompts, strict=True))
-        keep = decoder.can_resume and (sampling.keep_cache or len(prompts) == 1)
-        if decoder.can_resume:
-            self._share_common_start(list(distinct.values()), sampling)
+        keep = sampling.keep_cache or len(prompts) == 1
+        self._share_common_start(list(distinct.values()), sampling)
         self._prefill(decoder, list(distinct.values()), sampling, keep, on_prefill)
         place_of = {key: place for place, key in enumerate(distinct)}
         decoder.select([place_of[key] for key in keys])
@@ -141,7 +139,7 @@ class Generation:
                 if on_prefill:
                     on_prefill(Prefill(cached, sum(decoder.lengths), total))
             except BaseException:  # the caller gives up; if it asks again, it goes on from here
-                for row, prompt in enumerate(prompts) if decoder.can_resume else ():
+                for row, prompt in enumerate(prompts):
                     self._remember(decoder, row, prompt)
                 raise
             spans = [

@@ -152,6 +152,27 @@ def without_allocator_warmup() -> Iterator[None]:
         modeling_utils.caching_allocator_warmup = warmup
 
 
+@contextmanager
+def resuming_mamba_scan(model: nn.Module) -> Iterator[None]:
+    """The scan of Mamba, Falcon-Mamba and Jamba reads a cached state only if it is given one token. Here it gets its
+    tokens one by one, while the rest of each layer takes them together. Without this, `probe_cache` finds the fault."""
+    library: Any = sys.modules[type(model).__module__]
+    if (scan := getattr(library, "mamba_scan_forward", None)) is None:
+        yield
+        return
+
+    def by_token(mixer: nn.Module, *arguments: Any, **options: Any) -> Tensor:
+        *inputs, cache = arguments  # x, Δ, B, C and the gate
+        steps = zip(*(part.split(1, axis) for part, axis in zip(inputs, (2, 2, 1, 1, 2), strict=True)), strict=True)
+        return torch.cat([scan(mixer, *step, cache, **options) for step in steps], dim=2)
+
+    library.mamba_scan_forward = by_token
+    try:
+        yield
+    finally:
+        library.mamba_scan_forward = scan
+
+
 # fla-core.
 
 

@@ -15,6 +15,7 @@ from workbench.data.examples import TokenSequence
 from workbench.engines.generation import Span, images_in_span
 from workbench.engines.prompt_cache import KeysAndValues, Prefix, Snapshot
 from workbench.engines.protocol import Sampling
+from workbench.engines.torch import compat
 from workbench.engines.torch.generation import Images, TorchDecoder, Weights, copy_tokens
 from workbench.engines.torch.images import EncodedImages
 from workbench.engines.torch.plain import with_images
@@ -31,12 +32,12 @@ _MERGEABLE = (
 
 class CacheProbe(NamedTuple):
     example: Any  # a cache that the model has made for itself, which shows its kinds of layer
-    can_resume: bool
+    takes_chunks: bool  # whether it can go on from a cache with several tokens at once
 
 
 @torch.no_grad()
 def probe_cache(model: nn.Module) -> CacheProbe:
-    """Some recurrent layers, such as Mamba's, start from an empty state whenever they get more than one token."""
+    """Some recurrent layers, such as Zamba's, start from an empty state whenever they get more than one token."""
     tokens = torch.arange(1, 7, device=model.device)[None]
     example = model(input_ids=tokens[:, :3], use_cache=True).cache
     states = [layer for layer in getattr(example, "layers", ()) if isinstance(layer, LinearAttentionLayer)]
@@ -47,7 +48,8 @@ def probe_cache(model: nn.Module) -> CacheProbe:
         for state in getattr(layer, "recurrent_states", {}).values():
             if state is not None:
                 state += 1
-    logits = [model(input_ids=tokens[:, 3:], cache=cache, use_cache=True).logits for cache in (kept, disturbed)]
+    with compat.resuming_mamba_scan(model):
+        logits = [model(input_ids=tokens[:, 3:], cache=cache, use_cache=True).logits for cache in (kept, disturbed)]
     return CacheProbe(example, not torch.equal(*logits))
 
 
@@ -56,10 +58,10 @@ class LibraryDecoder(TorchDecoder):
 
     def __init__(self, model: nn.Module, probe: CacheProbe, weights: Weights, images: Images) -> None:
         super().__init__(model.device, weights, images)
-        example, self.can_resume = probe
+        example = probe.example
         self._model, self._example = model, example
-        if not self.can_resume:
-            self.chunk_tokens = 2**31
+        if not probe.takes_chunks:
+            self.chunk_tokens = 1
         layers = example.layers if type(example) is DynamicCache else [example]
         self._attention = [index for index, layer in enumerate(layers) if _is_full_attention(layer)]
         self.needs_snapshots = len(self._attention) < len(layers)
@@ -77,7 +79,7 @@ class LibraryDecoder(TorchDecoder):
             prompt = self._prompts[row]
             tokens = torch.tensor(prompt.tokens[None, start:stop], dtype=torch.long, device=self._device)
             positions = torch.arange(start, stop, device=self._device)[None]
-            with self._running():
+            with self._running(), compat.resuming_mamba_scan(self._model):
                 images = self._images(images_in_span(prompt, start, stop))
                 self._rows[row] = self._forward(tokens, positions, None, self._rows[row], images)
             self.lengths[row] = stop
