@@ -26,8 +26,13 @@ class Form:
             for name in names:
                 self.fields[name] = _field(self.settings[name])
 
-    def add_rest(self, skip: Collection[str] = (), first: Sequence[str] = ()) -> dict[str, gr.Accordion]:
-        """Lay out all settings that have no field yet, in a folded section for each group. `first` orders titles."""
+    def add_rest(
+        self, skip: Collection[str] = (), first: Sequence[str] = (), within: str = ""
+    ) -> dict[str, gr.Accordion]:
+        """Lay out all settings that have no field yet, in a folded section for each group. `first` orders titles.
+
+        `within` is the title of a section that hides these in turn, so that a message can lead the way to a field.
+        """
         groups: dict[str, list[str]] = {title: [] for title in first}
         for name, setting in self.settings.items():
             if name not in self.fields and name not in skip:
@@ -36,7 +41,7 @@ class Form:
         for title in filter(groups.get, groups):
             with gr.Accordion(title, open=False) as sections[title]:
                 self.add(*groups[title])
-            self.sections |= dict.fromkeys(groups[title], title)
+            self.sections |= dict.fromkeys(groups[title], f"{within} → {title}" if within else title)
         return sections
 
     @property

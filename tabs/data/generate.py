@@ -8,7 +8,7 @@ from typing import Any
 
 import gradio as gr
 
-from tabs.components import views
+from tabs.components import views, wording
 from tabs.components.forms import Form
 from tabs.components.jobs import Call, Job
 from tabs.components.page import Page, Shown
@@ -45,7 +45,9 @@ class Generate:
                     label="Name for the new dataset", info="Default: from the source's.", max_lines=1
                 )
             with gr.Accordion("Teacher settings", open=False):
-                self._form.add_rest(skip=["data", "prompts", *describe(SourceConfig)], first=["Generating"])
+                self._form.add_rest(
+                    skip=["data", "prompts", *describe(SourceConfig)], first=["Generating"], within="Teacher settings"
+                )
                 with gr.Accordion("The teacher's prompts", open=False):
                     text = BUILT_IN.read_text(encoding="utf-8")
                     self._prompts = gr.Textbox(text, label="Prompts as YAML", lines=14, max_lines=24)
@@ -97,5 +99,5 @@ class Generate:
 
 
 def _outcome(generated: Any) -> str:
-    notes = "".join(map(views.note, str(generated).splitlines()))
+    notes = "".join(map(views.note, wording.reword(str(generated)).splitlines()))
     return notes + views.table(["Prompt", "Reply"], generated.first_rows)

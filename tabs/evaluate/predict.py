@@ -26,7 +26,7 @@ def build(page: Page, source: SourcePicker) -> None:
             suffix = gr.Radio([("CSV", ".csv"), ("JSON Lines", ".jsonl")], value=".csv", label="File format")
         form.fields["data"] = data
         with gr.Accordion("Prediction settings", open=False):
-            form.add_rest()
+            form.add_rest(within="Prediction settings")
         with gr.Row():
             start = gr.Button("Predict and download", variant="primary")
             upload = gr.UploadButton("Upload rows to answer")

@@ -8,7 +8,7 @@ from typing import Any
 import gradio as gr
 
 from tabs.chat import views as chat_views
-from tabs.components import pickers, views
+from tabs.components import pickers, views, wording
 from tabs.components.forms import Form
 from tabs.components.jobs import Call, Job
 from tabs.components.page import QUIET, Page, Shown, handler
@@ -54,7 +54,7 @@ class _Evaluate:
             with gr.Row(elem_classes="fields"):
                 self.sending = Sending()
         with gr.Accordion("Advanced", open=False):
-            self.form.add_rest()
+            self.form.add_rest(within="Advanced")
         with gr.Row():
             self.start = gr.Button("Evaluate", variant="primary")
             self.upload = gr.UploadButton("Upload held-out data")
@@ -139,7 +139,7 @@ def _data_dropdown(chosen: str) -> gr.Dropdown:
 
 
 def _summary(evaluation: Evaluation) -> str:
-    warnings = "".join(views.note(warning, "warning") for warning in evaluation.warnings)
+    warnings = "".join(views.note(wording.reword(warning), "warning") for warning in evaluation.warnings)
     summary = views.heading(report.title(evaluation)) + warnings + views.table(*report.table(evaluation))
     summary += "".join(map(views.note, report.remarks(evaluation)))
     if evaluation.by_tool():

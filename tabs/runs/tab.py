@@ -76,7 +76,7 @@ class _RunList:
         page, chosen, buttons = self.page, self.chosen, self.buttons
         shown = [self.table, self.notes, self.curves, self.settings, *buttons.values()]
         refresh = (handler(self.refresh), [self.search, chosen, self.sent], shown)
-        gr.on([timer.tick, self.search.input, chosen.change], *refresh, **LATEST)
+        gr.on([timer.tick, self.search.change, chosen.change], *refresh, **LATEST)
         page.on_open(self.opened, [chosen, page.run, self.sent], [chosen]).then(*refresh, **LATEST)
         deleted.success(lambda: _choose([]), outputs=chosen, **QUIET).then(*refresh, **LATEST)
         self.table.click(self.toggle, chosen, chosen, **QUIET)
