@@ -2,6 +2,7 @@
 
 import json
 import logging
+import platform
 import threading
 
 import anthropic
@@ -9,6 +10,7 @@ import httpx
 import jsonschema
 import numpy as np
 import openai
+import psutil
 import pytest
 
 from tests.inference import agent_requests
@@ -417,6 +419,17 @@ def test_memory_caps_the_context(start, monkeypatch):
     client, model = start()
     token_bytes = 2 * 2 * 32 * (4 if model.engine.config.dtype == "float32" else 2)  # layers × keys and values × width
     assert client.models.retrieve("taught").context_length == 512_000 // token_bytes
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="other allocators return such memory themselves")
+def test_a_reply_returns_the_holes_in_the_heap_to_the_system(start):
+    client, _ = start()
+    chat(client)
+    blocks = [b"x" * (60_000 + number) for number in range(3000)]
+    full = psutil.Process().memory_info().rss
+    blocks = blocks[::20]  # as the prompt cache's pieces do, these keep the heap from shrinking
+    chat(client)
+    assert full - psutil.Process().memory_info().rss > 100_000_000
 
 
 def test_a_client_that_leaves_during_its_prompt_stops_the_prefill(start, monkeypatch):

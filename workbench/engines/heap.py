@@ -25,6 +25,13 @@ def returning_freed_memory() -> Iterator[None]:
         _set({_MAPPING_THRESHOLD: 32 * MIB, _TRIM_THRESHOLD: 64 * MIB})  # where glibc settles by itself
 
 
+def return_freed_memory() -> None:
+    """After a reply. What the prompt cache keeps comes to lie between the freed keys and values, whose holes then don't
+    take those of the next request. Without this, each request would add a whole conversation's memory."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
+
+
 def _set(options: dict[int, int]) -> None:
     if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "mallopt"):
         for option, value in options.items():

@@ -20,6 +20,7 @@ from workbench.data.examples import TokenSequence
 from workbench.data.render import Renderer
 from workbench.engines import load_for_inference, require_loadable
 from workbench.engines.adapter import is_adapter, read_adapter, read_settings
+from workbench.engines.heap import return_freed_memory
 from workbench.engines.protocol import OnPrefill, Prefill, Sampling
 from workbench.errors import InputError, OutOfMemory
 from workbench.inference.constraints import Constraints, Requirements
@@ -138,6 +139,8 @@ class Model:
         except OutOfMemory:
             what = f"Out of memory with a conversation of {len(writer.prompt)} tokens. Shorten it."
             raise OutOfMemory(what) from None
+        finally:
+            return_freed_memory()
 
     def reply_batch(self, requests: Sequence[Request], base: bool = False) -> Iterator[tuple[int, Reply]]:
         """Each request's index and whole reply, as they finish. A reply doesn't depend on the others in its batch,
