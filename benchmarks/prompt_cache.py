@@ -1,7 +1,8 @@
 """Replay an agent's log against the server, with side requests between its turns: `python -m benchmarks.prompt_cache`.
 
-A token has been seen before if an earlier prompt has the same start up to it. Each request asks for one token, so its
-time is the time to the first token.
+A token has been seen before if an earlier prompt has the same start up to it. A prompt's last token doesn't count,
+since it must be computed for its logits. Each request asks for one token, so its time is the time to the first token.
+The servers take turns at each request, so that other work on the machine slows all alike.
 """
 
 import argparse
@@ -13,9 +14,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx2
 import numpy as np
@@ -33,8 +34,22 @@ from workbench.machine import this_machine
 from workbench.models import model_folder
 
 Json = dict[str, Any]
-# Importing our package first gives the peer the fast BLAS too, on Linux.
-_MLX_LM_SERVER = "import workbench.engines.mlx; from mlx_lm.server import main; main()"
+# Importing our package first gives the peer the fast BLAS too, on Linux. It lacks a name for Qwen3.5's text model.
+_MLX_LM_SERVER = """
+import workbench.engines.mlx, mlx_lm.server, mlx_lm.utils
+mlx_lm.utils.MODEL_REMAPPING["qwen3_5_text"] = "qwen3_5"
+mlx_lm.server.main()
+"""
+_MLX_LM_CACHE = ("--prompt-cache-size", "1000")  # so that it evicts nothing
+
+
+class _Measured(NamedTuple):
+    """One request on one server."""
+
+    tokens: int
+    cached: int
+    seconds: float
+    cpu_seconds: float
 
 
 def main() -> None:
@@ -46,12 +61,14 @@ def main() -> None:
     race.add_folders(parser)
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
-    requests, rows = list(_requests(arguments.data / arguments.log))[: 2 * arguments.turns], []
+    replayed, rows = list(_requests(arguments.data / arguments.log))[: 2 * arguments.turns], []
+    warm_up = {"messages": [{"role": "user", "content": "Hello"}], "tools": replayed[0]["tools"][:1]}
+    requests = [warm_up, *replayed]
     for name in arguments.models:
         folder = _with_tokenizer(name)
         seen = _seen_before(Renderer.load(folder), requests)
-        for server in arguments.servers:
-            rows.append({"model": name, "server": server, "seen_before": seen} | _replay(server, folder, requests))
+        for server, measured in _replay(arguments.servers, folder, requests).items():
+            rows.append({"model": name, "server": server} | _summary(measured[1:], seen[1:]))
             race.save(arguments.out / "prompt_cache.json", rows)
             print(_describe(rows[-1]), flush=True)
 
@@ -74,12 +91,12 @@ def _on_the_wire(message: Json) -> Json:
     return {key: value for key, value in message.items() if key != "weight"} | ({"tool_calls": calls} if calls else {})
 
 
-def _seen_before(renderer: Renderer, requests: list[Json]) -> int:
+def _seen_before(renderer: Renderer, requests: list[Json]) -> list[int]:
     prompts = [np.array(renderer.prompt(conversation(body["messages"]), body.get("tools"))) for body in requests]
-    return sum(
-        max((common_prefix(earlier, prompt) for earlier in prompts[:index]), default=0)
+    return [
+        max((common_prefix(earlier, prompt[:-1]) for earlier in prompts[:index]), default=0)
         for index, prompt in enumerate(prompts)
-    )
+    ]
 
 
 def _with_tokenizer(name: str) -> Path:
@@ -105,19 +122,35 @@ def _with_tokenizer(name: str) -> Path:
     return shapes.made_once(f"{name}-with-tokenizer", write)
 
 
-def _replay(server: str, folder: Path, requests: list[Json]) -> Json:
-    seconds, cpu_seconds, usages = [], [], []
-    with _running(server, folder) as (client, process):
-        warm_up = {"messages": [{"role": "user", "content": "Hello"}], "tools": requests[0]["tools"][:1]}
-        for body in [warm_up, *requests]:
-            started, cpu_before = time.perf_counter(), sum(process.cpu_times()[:2])
-            asked = body | {"model": "default_model", "max_tokens": 1, "temperature": 0}
-            usages.append(client.post("chat/completions", json=asked).raise_for_status().json()["usage"])
-            seconds.append(time.perf_counter() - started)
-            cpu_seconds.append(sum(process.cpu_times()[:2]) - cpu_before)
-    cached = sum(usage.get("prompt_tokens_details", {}).get("cached_tokens", 0) for usage in usages[1:])
-    tokens = sum(usage["prompt_tokens"] for usage in usages[1:])
-    return {"tokens": tokens, "cached": cached, "turn_seconds": seconds[1::2], "turn_cpu_seconds": cpu_seconds[1::2]}
+def _replay(servers: list[str], folder: Path, requests: list[Json]) -> dict[str, list[_Measured]]:
+    with ExitStack() as stack:
+        running = [stack.enter_context(_running(server, folder)) for server in servers]
+        by_request = [[_measure(body, *server) for server in running] for body in requests]
+    return dict(zip(servers, map(list, zip(*by_request, strict=True)), strict=True))
+
+
+def _measure(body: Json, client: httpx2.Client, process: psutil.Process) -> _Measured:
+    asked = body | {"model": "default_model", "max_tokens": 1, "temperature": 0}
+    started, cpu_before = time.perf_counter(), sum(process.cpu_times()[:2])
+    response = client.post("chat/completions", json=asked)
+    seconds, cpu_seconds = time.perf_counter() - started, sum(process.cpu_times()[:2]) - cpu_before
+    if response.is_error:
+        raise SystemExit(f"A server answered with status {response.status_code}: {response.text}")
+    usage = response.json()["usage"]
+    cached = usage.get("prompt_tokens_details", {}).get("cached_tokens", 0)
+    return _Measured(usage["prompt_tokens"], cached, seconds, cpu_seconds)
+
+
+def _summary(measured: list[_Measured], seen: list[int]) -> Json:
+    """A cache may hold more than was seen, such as a reply. That makes up for no miss in another request."""
+    turns = measured[::2]
+    return {
+        "tokens": sum(request.tokens for request in measured),
+        "seen_before": sum(seen),
+        "seen_and_cached": sum(min(request.cached, count) for request, count in zip(measured, seen, strict=True)),
+        "turn_seconds": [turn.seconds for turn in turns],
+        "turn_cpu_seconds": [turn.cpu_seconds for turn in turns],
+    }
 
 
 @contextmanager
@@ -125,7 +158,7 @@ def _running(server: str, folder: Path) -> Iterator[tuple[httpx2.Client, psutil.
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
     if server == "mlx_lm.server":
-        words = ["-c", _MLX_LM_SERVER, "--model", str(folder), "--port", port, "--log-level", "ERROR"]
+        words = ["-c", _MLX_LM_SERVER, "--model", str(folder), "--port", port, "--log-level", "ERROR", *_MLX_LM_CACHE]
     else:
         words = ["-m", "workbench", "serve", str(folder), "--port", port, "--name", "default_model", "--engine", server]
     with (
@@ -143,8 +176,8 @@ def _running(server: str, folder: Path) -> Iterator[tuple[httpx2.Client, psutil.
 
 
 def _describe(row: Json) -> str:
-    share = row["cached"] / row["seen_before"]
-    counts = f"{row['cached']:,} of {row['tokens']:,} tokens cached, {share:.1%} of those seen before"
+    share = row["seen_and_cached"] / row["seen_before"]
+    counts = f"{row['seen_before']:,} of {row['tokens']:,} tokens were seen before, and {share:.1%} of those cached"
     times = [f"{statistics.median(row[key]):.3f} s ({sum(row[key]):.1f} s in all)" for key in row if "seconds" in key]
     return f"{row['model']} on {row['server']}: {counts}; first token after {times[0]}, of CPU {times[1]}"
 
