@@ -108,14 +108,15 @@ def test_soft_caps_and_sinks():
 
 
 def test_the_allocators_settings_come_before_pytorch():
-    """MPS reads its watermark once, at the first question about its memory."""
+    """MPS reads its watermark once, at the first question about its memory, and oneDNN its caches' sizes."""
     script = (
         "import os, sys, workbench.engines.torch; print('torch' in sys.modules, *map(os.environ.get, sys.argv[1:]))"
     )
     names = ["PYTORCH_MPS_LOW_WATERMARK_RATIO", "AGX_RELAX_CDM_CTXSTORE_TIMEOUT"]
+    names += ["ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"]
     environment = {name: value for name, value in os.environ.items() if name not in names}
     printed = subprocess.check_output([sys.executable, "-c", script, *names], env=environment, text=True)
-    assert printed.split() == ["False", "0.7", "1"]
+    assert printed.split() == ["False", "0.7", "1", "64", "64"]
 
 
 def test_padding_for_a_graph_leaves_the_tree_as_it_is():
