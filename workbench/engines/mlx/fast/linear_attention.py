@@ -4,11 +4,13 @@ Each block starts from the state that the node before it left, so nothing passes
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
+from mlx_lm.models import gated_delta
 
 from workbench.engines.memory import Plan
 from workbench.engines.mlx import device
@@ -112,6 +114,27 @@ def delta_rule(module: nn.Module, compiled: bool, fused: bool) -> Recurrence:
 
     # On CUDA the kernel has no backward pass.
     return Recurrence(*_delta_functions(has_kernel, has_kernel and device.KIND == "metal", compiled), initial_state)
+
+
+@contextmanager
+def prefilling_in_strides() -> Iterator[None]:
+    """Without its Metal kernel, mlx-lm's delta rule loops over a prompt's tokens. Here it takes our strides."""
+    by_token = gated_delta.gated_delta_ops
+
+    def in_strides(*arguments: Any) -> tuple[mx.array, mx.array]:
+        queries, keys, values, decay, strength, state, mask = arguments
+        if len(queries) > 1 or decay.ndim > 3 or mask is not None:  # a batch, or a decay for each channel
+            return by_token(*arguments)
+        rates = mx.stack([mx.maximum(mx.log(decay), -30), strength], axis=-1)
+        rows = [_padded(part[0].astype(mx.float32)) for part in (queries, keys, values, rates)]
+        output, state = _in_strides(*rows, state[0])
+        return output[None, : queries.shape[1]].astype(queries.dtype), state[None]
+
+    gated_delta.gated_delta_ops = in_strides
+    try:
+        yield
+    finally:
+        gated_delta.gated_delta_ops = by_token
 
 
 def gated_convolution(module: nn.Module, compiled: bool, fused: bool) -> Recurrence:
