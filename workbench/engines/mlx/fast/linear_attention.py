@@ -127,7 +127,7 @@ def prefilling_in_strides() -> Iterator[None]:
             return by_token(*arguments)
         rates = mx.stack([mx.maximum(mx.log(decay), -30), strength], axis=-1)
         rows = [_padded(part[0].astype(mx.float32)) for part in (queries, keys, values, rates)]
-        output, state = _in_strides(*rows, state[0])
+        output, state = _in_strides(rows[0], rows[1], rows[2], rows[3], state[0])
         return output[None, : queries.shape[1]].astype(queries.dtype), state[None]
 
     gated_delta.gated_delta_ops = in_strides
