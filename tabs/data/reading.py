@@ -6,8 +6,9 @@ from typing import Any
 import gradio as gr
 
 from tabs.components.forms import Form
-from tabs.components.page import LATEST, Values, Widgets
+from tabs.components.page import LATEST, Page, Values, Widgets
 from tabs.data import views as data_views
+from tabs.data.capture import CapturePanel
 from tabs.data.sources import IN_TURN, Apply
 from workbench.config import mix
 from workbench.data.inspection.choices import Choices
@@ -17,7 +18,7 @@ from workbench.data.schemas.columns import FIELDS
 class Reading:
     """Each of its two sections shows when the data calls for it."""
 
-    def __init__(self, form: Form) -> None:
+    def __init__(self, page: Page, form: Form) -> None:
         self._offered = gr.State({})  # the columns of each source
         with gr.Accordion("Columns", open=False, visible=False) as self._mapping:
             info = "Each source of a mix has its own columns."
@@ -26,6 +27,7 @@ class Reading:
                 self._pickers = {field: _picker(f"{field.capitalize()} column") for field in FIELDS}
                 self._pickers["ignore"] = _picker("Columns to ignore", multiselect=True)
         with gr.Accordion("Agent logs", open=False, visible=False) as self._filters:
+            self.capture = CapturePanel(page)
             self._logs = gr.HTML()
             with gr.Row(elem_classes="fields"):
                 for name, label in (("log_project", "Projects"), ("log_model", "Models")):

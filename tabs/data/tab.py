@@ -76,10 +76,10 @@ class _DataTab:
             data_choices(), label="Data", info=info, multiselect=True, allow_custom_value=True, interactive=True
         )
         self.new_source = NewSource(self.page)
-        self.reading = Reading(form)
+        self.reading = Reading(self.page, form)
         with gr.Accordion("What is trained", open=False):
             form.add("replies", "reasoning", "thinking", "max_length", "image_size", "chat_template", "tool_format")
-            form.add("rope_scaling", "rope_factor")
+            form.add("token_budget", "shorten_preamble", "rope_scaling", "rope_factor")
         with gr.Accordion("Cleaning, mixing and validation", open=False):
             form.add("dedupe", "redact", "skip_bad_rows", "data_weights", "val_fraction", "val_data", "seed")
         with gr.Accordion("Reading", open=False):
@@ -119,7 +119,8 @@ class _DataTab:
         page, form = self.page, self.form
         fields = [page.settings, self.asked, self.job.subprocesses]
         changed = [page.settings, self.asked, *form.widgets]
-        look = functools.partial(gr.on, [self.asked.change, self.again.click], trigger_mode="always_last")
+        outdating = [self.asked.change, self.again.click, self.reading.capture.count.change]
+        look = functools.partial(gr.on, outdating, trigger_mode="always_last")
         self.wire_rows(look)
         results = [self.summary, self.charts, self.findings, self.skip, self.dedupe, self.redact, self.train, self.kind]
         self.job.on(look, self.inspect, form.widgets, [*results, *self.reading.outputs])

@@ -81,6 +81,11 @@ class Access:
         if not self.owner:
             raise InputError("Server", "a shared app starts and stops none", "The owner can use `workbench serve`.")
 
+    def capturing(self) -> None:
+        """Before an agent of this machine is started."""
+        if not self.owner:
+            raise InputError("Agent", "a shared app starts none", "The owner can use `workbench agent capture`.")
+
     def runnable(self, config: TrainConfig) -> None:
         """Before settings go to the queue, which the owner's own command may be serving. They may be the owner's."""
         for reward in config.reward:
