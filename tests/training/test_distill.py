@@ -7,7 +7,7 @@ from workbench import Batch, InputError, Trainer, check_gradient, train
 from workbench.data.packing import make_pack
 from workbench.engines import load_for_inference
 from workbench.runs.preflight.fit_check import advise
-from workbench.training.objectives.distill import paired_change
+from workbench.training.objectives.distill import mean_and_error, token_changes
 
 
 @pytest.fixture(scope="module")
@@ -40,20 +40,25 @@ def test_a_student_comes_closer_to_its_teacher(config):
     assert curve(run, "val_divergence")[-1] < 0.7 * curve(run, "start_val_divergence")[0]
     assert run.rollouts()[0]["reward"] is None
     change, error = (curve(run, name)[-1] for name in ("val_divergence_change", "val_divergence_change_error"))
-    assert change == pytest.approx(curve(run, "val_divergence")[-1] - curve(run, "start_val_divergence")[0], rel=1e-4)
-    assert 0 < error < -change
+    assert 0 < 2 * error < -change
 
 
-def test_the_standard_error_is_the_spread_of_the_change_over_samples_of_prompts():
+def test_the_change_estimates_the_exact_one_and_the_error_is_its_spread():
     random = np.random.default_rng(0)
+    teacher, gap = random.normal(size=(2, 500, 6))  # 500 prompts, and a vocabulary of 6
+    teacher, before, now = (
+        logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        for logits in (teacher, teacher + gap, teacher + 0.7 * gap)
+    )
+    exact = (np.exp(now) * (now - teacher) - np.exp(before) * (before - teacher)).sum(axis=1).mean()
 
     def measure():
-        hardness, tokens = random.gamma(2, size=60), random.integers(1, 40, (2, 60))
-        sums = tokens * (hardness - [[0], [0.3]]) + random.normal(0, np.sqrt(tokens))
-        return paired_change(*np.stack([sums, tokens], axis=-1))
+        prompts, tokens = random.integers(500, size=60), random.integers(1, 40, 60)
+        counts = random.multinomial(tokens, np.exp(before[prompts]))
+        return mean_and_error((counts * token_changes(before, now, teacher)[prompts]).sum(axis=1), tokens)
 
     changes, errors = np.array([measure() for _ in range(1000)]).T
-    assert changes.mean() == pytest.approx(-0.3, abs=0.02)
+    assert changes.mean() == pytest.approx(exact, rel=0.02)
     assert errors.mean() == pytest.approx(changes.std(), rel=0.1)
 
 

@@ -40,9 +40,10 @@ def test_two_ranks_report_the_step_of_one(config, objective):
     changes = {"data": "thumbs"} if objective == "kto" else {"teacher": config.model, "teacher_bits": 4}
     config = config.replace(objective=objective, engine="torch", temperature=1e-6, max_new_tokens=3, **changes)
     trainers = [Trainer.load(config) for _ in range(2)]
-    trainers[0].train_step(trainers[0].examples(1))
-    trainers[1].engine.load_state(trainers[0].engine.state())
-    alone, barrier, summands = trainers[0].validate(), threading.Barrier(2, timeout=60), {}
+    one = Trainer.load(config)
+    one.objective.preview([])
+    one.train_step(one.examples(1))
+    alone, state, barrier, summands = one.validate(), one.state(), threading.Barrier(2, timeout=60), {}
 
     def validate(rank):
         def sum_over_workers(values):
@@ -53,6 +54,7 @@ def test_two_ranks_report_the_step_of_one(config, objective):
             return total
 
         vars(trainers[rank].engine).update(worker=rank, workers=2, sum_over_workers=sum_over_workers)
+        trainers[rank].load_state(*state)
         return trainers[rank].validate()
 
     with ThreadPoolExecutor(2) as threads:

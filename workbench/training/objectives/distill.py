@@ -1,9 +1,9 @@
 """On-policy distillation: the student samples, and each of its tokens is pulled towards the teacher."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -11,7 +11,6 @@ from workbench.config.engine import DeviceConfig, EngineConfig
 from workbench.config.settings import describe, setting
 from workbench.data.examples import Example
 from workbench.engines import load_frozen
-from workbench.engines.protocol import Arrays
 from workbench.errors import InputError
 from workbench.models import model_folder
 from workbench.training import rollouts
@@ -38,6 +37,13 @@ class DistillConfig(RolloutConfig):
     teacher_bits: Literal[4, 8] | None = setting(None, "Hold the teacher in 4 or 8 bits.")
 
 
+class _Validation(NamedTuple):
+    batch: Batch  # the replies to the held-out prompts
+    metrics: dict[str, float]
+    student: dict[Example, list[np.ndarray]]  # the log-probabilities of this rank's replies
+    teacher: dict[Example, list[np.ndarray]]
+
+
 class Distill(Objective):
     """Lowers KL(student ‖ teacher) at each sampled token. Rewards, if there are any, are only recorded."""
 
@@ -58,7 +64,7 @@ class Distill(Objective):
         _check_teacher(config, data)
         self._latest: list[dict[str, Any]] = []
         self._of_teacher: dict[Example, list[np.ndarray]] = {}  # each rollout's log-probabilities
-        self._at_start: np.ndarray | None = None  # `_by_prompt` of the validation before the first step
+        self._start: _Validation | None = None  # of the student as the run found it
 
     @classmethod
     def check_settings(cls, config: DistillConfig) -> None:
@@ -72,6 +78,11 @@ class Distill(Objective):
     def on_model_loaded(self, trainer: "Trainer") -> None:
         self.rollouts.attach(trainer)
         self._trainer, self._teacher = trainer, load_frozen(_teacher_config(trainer.config))
+
+    def preview(self, batches: Iterable[Batch]) -> None:
+        """A resumed run comes here too before it loads its weights, so no checkpoint need hold these replies."""
+        if self._start is None and self._trainer.validation:
+            self._start = self._validation(Batch(self._trainer.engine, self._trainer.validation))
 
     def prepare(self, batch: Batch, step: int) -> Batch:
         """Validation, as step 0, samples too, with the same seed each time: a greedy reply says little about a KL."""
@@ -93,50 +104,48 @@ class Distill(Objective):
         return Term(loss, [-share * gap for gap in gaps], {"divergence": share * sum(gap.sum() for gap in gaps)})
 
     def validate(self, batch: Batch) -> dict[str, float]:
-        """Sampled replies make the divergence noisy, so its change since the start comes with a standard error."""
-        batch = self.prepare(batch, 0)
-        logprobs = batch.over_packs(lambda packs: [batch.engine.score(pack).logprobs for pack in packs])
-        metrics, now = self.totals(batch, logprobs) | batch.metrics, self._by_prompt(batch, logprobs)
-        if self._trainer.step == 0:
-            self._at_start = now
-        elif self._at_start is not None and len(self._at_start) == len(now) > 1:
-            change, error = paired_change(self._at_start, now)
-            metrics |= {"divergence_change": change, "divergence_change_error": error}
-            if batch.engine.worker == 0:
-                text = "By step %d, the divergence on %d held-out prompts changed by %+.4f (standard error %.4f)."
-                log.info(text, self._trainer.step, len(now), change, error)
-        return metrics
+        if self._start and self._trainer.step == 0:
+            return self._start.metrics
+        metrics = self._validation(batch).metrics
+        return metrics | self._change(self._start) if self._start and len(batch.examples) > 1 else metrics
 
     def latest_rollouts(self) -> list[dict[str, Any]]:
         return self._latest
 
-    def state(self) -> Arrays:
-        return {} if self._at_start is None else {"at_start": self._at_start}
+    def _validation(self, batch: Batch) -> _Validation:
+        batch = self.prepare(batch, 0)
+        logprobs = batch.over_packs(lambda packs: [batch.engine.score(pack).logprobs for pack in packs])
+        student = dict(pair for scored in zip(batch.packs, logprobs, strict=True) for pair in by_example(*scored))
+        return _Validation(batch, self.totals(batch, logprobs) | batch.metrics, student, self._of_teacher)
 
-    def load_state(self, state: Arrays) -> None:
-        self._at_start = state.get("at_start")
-
-    def _by_prompt(self, batch: Batch, logprobs: Sequence[np.ndarray]) -> np.ndarray:
-        """For each prompt, over all ranks: Σ d, and the number of sampled tokens."""
-        gaps = {
-            example: np.concatenate(found).sum() - np.concatenate(self._of_teacher[example]).sum()
-            for pack, values in zip(batch.packs, logprobs, strict=True)
-            for example, found in by_example(pack, values)
+    def _change(self, start: _Validation) -> dict[str, float]:
+        """New replies differ so much by chance that they hide a small gain, so this scores the first ones again."""
+        engine, replies = start.batch.engine, start.batch.examples
+        sums = {
+            reply: token_changes(*map(np.concatenate, (start.student[reply], now, start.teacher[reply]))).sum()
+            for reply, now in score_examples(start.batch, reference=False).items()
         }
-        sums = batch.engine.sum_over_workers(np.array([gaps.get(each, 0) for each in batch.examples], np.float32))
-        return np.stack([sums, [example.trained_tokens for example in batch.examples]], axis=1).astype(np.float32)
+        summed = engine.sum_over_workers(np.array([sums.get(reply, 0) for reply in replies], np.float32))
+        change, error = mean_and_error(summed, np.array([reply.trained_tokens for reply in replies]))
+        if engine.worker == 0:
+            text = "By step %d, the divergence on %d held-out replies changed by %+.4f (standard error %.4f)."
+            log.info(text, self._trainer.step, len(replies), change, error)
+        return {"divergence_change": change, "divergence_change_error": error}
 
 
-def paired_change(before: np.ndarray, after: np.ndarray) -> tuple[float, float]:
-    """The change of a mean over tokens, and its standard error, from each prompt's (sum, tokens) on both sides.
+def token_changes(before: np.ndarray, now: np.ndarray, teacher: np.ndarray) -> np.ndarray:
+    """Estimates KL(now ‖ teacher) - KL(before ‖ teacher), from the log-probabilities of tokens that `before` sampled.
 
-    A reply's tokens are not independent, so the unit is the prompt: by how much each moves the mean (the delta method).
+    The weight w = p_now ÷ p_before makes each a sample of `now`. w - 1 has a mean of 0, and cancels most of the noise.
     """
-    sums, tokens = np.array([before, after], np.float64).transpose(2, 0, 1)  # each (side, prompt)
-    total = tokens.sum(axis=1, keepdims=True)
-    means = sums.sum(axis=1, keepdims=True) / total
-    moves = (sums - means * tokens) / total
-    return (means[1] - means[0]).item(), float(np.std(moves[1] - moves[0], ddof=1) * np.sqrt(len(before)))
+    weight = np.exp(now - before)
+    return weight * (now - teacher) - (before - teacher) - (weight - 1)
+
+
+def mean_and_error(sums: np.ndarray, tokens: np.ndarray) -> tuple[float, float]:
+    """The mean over tokens, and its standard error. A reply's tokens are not independent, so the unit is the reply."""
+    mean = sums.sum() / tokens.sum()
+    return float(mean), float(np.std(sums - mean * tokens, ddof=1) * np.sqrt(len(sums)) / tokens.sum())
 
 
 def _teacher_config(config: DistillConfig) -> EngineConfig:
