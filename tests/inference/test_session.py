@@ -13,6 +13,7 @@ from safetensors.numpy import load_file, save_file
 from tests.hub import Repo
 from tests.taught import CALL, GREETING, IMAGE_QUESTION, IMAGES, TOOLS
 from tests.tiny import _tokenizer, make_model
+from workbench import train
 from workbench.cli import main
 from workbench.config.source import SourceConfig
 from workbench.data.images import sources
@@ -161,6 +162,16 @@ def test_the_interactive_command(taught, capsys, monkeypatch):
     assert row.content["tools"] == TOOLS
     assert [message.get("weight") for message in row.content["messages"]] == [None, 0, None, None]
     assert row.content["messages"][-1]["content"] == "Take a coat.\nIt rains."
+
+
+def test_kto_trains_on_the_replies_that_the_command_rates(taught, monkeypatch):
+    monkeypatch.setattr("sys.stdin", io.StringIO("/good\nHello\n/good\n/clear\nWeather?\n/bad\n"))
+    assert main(["chat", "taught", "--like-data", "--temperature", "0"]) == 0
+    good, bad = (row.content for row in read_rows("ratings", SourceConfig()))
+    assert (good["label"], good["prompt"][-1]["content"]) == (True, "Hello")
+    assert (bad["label"], bad["tools"], len(bad["completion"][0]["tool_calls"])) == (False, TOOLS, 1)
+    run = train(model=taught.config.model, data="ratings", objective="kto", steps=2, lr=1e-3, val_fraction=0)
+    assert run.metrics()[-1]["chosen_reward"] > 0 > run.metrics()[-1]["rejected_reward"]
 
 
 @pytest.mark.parametrize(
