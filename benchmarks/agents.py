@@ -1,6 +1,7 @@
 """GRPO over several turns with a tool, and KTO, against TRL: `python -m benchmarks.agents`."""
 
 import statistics
+from typing import Any
 
 from benchmarks import race
 from benchmarks.case import Case
@@ -8,29 +9,39 @@ from benchmarks.race import Entry
 from workbench.machine import GIB, this_machine
 
 
-def entries(model: str, batch_size: int, new_tokens: int, dtype: str) -> list[Entry]:
-    grpo = Case("torch", model, "random-48", "grpo", warm_up=1, timed=1, batch_size=batch_size, new_tokens=new_tokens)
-    kto = Case("torch", model, "preference", "kto", warm_up=4, timed=8, batch_size=batch_size)
+def entries(on_cpu: bool) -> list[Entry]:
+    """Without a GPU, a toy model only tries the benchmark out."""
+    model, tasks, rows, new_tokens = ("qwen-toy", 1, 2, 2) if on_cpu else ("qwen-0.5b", 8, 8, 64)
+    grpo = Case("torch", model, "random-48", "grpo", warm_up=1, timed=1, batch_size=tasks, new_tokens=new_tokens)
+    warm_up, timed = (1, 1) if on_cpu else (4, 8)
+    kto = Case("torch", model, "preference", "kto", warm_up, timed, batch_size=rows)
     # TRL is faster without checkpointing, and cuDNN's attention would plan anew for each length.
-    tuned = {"dtype": dtype, "gradient_checkpointing": False, "cudnn_attention": False}
+    tuned = {"dtype": "float32" if on_cpu else "bfloat16", "gradient_checkpointing": False, "cudnn_attention": False}
+    liger = {"use_liger_kernel": not on_cpu}
+    # All rollouts have one length, so padding would only cost TRL its flash attention. Without checkpointing a token
+    # takes up to 3 MB, and a rollout has 2,752: a micro-batch of 8 may not fit in 80 GB, and one of 4 does.
+    rollouts = tuned | {"pad_to_multiple_of": None, "micro_batch": 4}
+    paged: dict[str, Any] = {"use_transformers_continuous_batching": True}  # its sampling then shares prefixes
+    if on_cpu:  # its cache would take half of the machine's memory
+        paged["transformers_continuous_batching_config"] = {"max_memory_percent": 0.03, "max_batch_tokens": 512}
     return [
         Entry(grpo, "ours_agents", {}),
-        Entry(grpo, "trl_agents", tuned | {"micro_batch": 8, "pad_to_multiple_of": None}),
+        Entry(grpo, "trl_agents", rollouts),
+        Entry(grpo, "trl_agents", rollouts | liger | {"micro_batch": 8}),
+        Entry(grpo, "trl_agents", rollouts | liger | {"gradient_checkpointing": True}),  # its least memory
+        Entry(grpo, "ours_agents", {"pack_tokens": 4096}),
+        Entry(grpo, "trl_agents", rollouts | paged),
         Entry(kto, "ours_agents", {}),
         Entry(kto, "trl_agents", tuned),
-        Entry(grpo, "ours_agents", {"pack_tokens": 4096}),
-        Entry(kto, "trl_agents", tuned | {"use_liger_kernel": dtype == "bfloat16"}),
+        *([] if on_cpu else [Entry(kto, "trl_agents", tuned | liger)]),
     ]
 
 
 def main() -> None:
-    """Without a GPU, a toy model only tries the benchmark out."""
     arguments = race.parser(__doc__).parse_args()
-    sizes = ("qwen-toy", 2, 4, "float32") if this_machine().on_cpu("torch") else ("qwen-0.5b", 8, 64, "bfloat16")
+    chosen = [each for each in entries(this_machine().on_cpu("torch")) if race.is_chosen(each.case, arguments)]
     results = []
-    for entry, result in race.race(
-        [each for each in entries(*sizes) if race.is_chosen(each.case, arguments)], arguments
-    ):
+    for entry, result in race.race(chosen, arguments):
         results.append({"name": str(entry.case)} | result)
         race.save(arguments.out / "agents.json", results)
         line = result.get("error")

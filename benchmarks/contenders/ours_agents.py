@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import agent_workload, shapes
-from benchmarks.agent_workload import CALL, PREAMBLE_TOKENS, RESULT_TOKENS, TURNS, token_ids, words
+from benchmarks.agent_workload import CALL, TURNS, token_ids, words
 from benchmarks.case import ALPHA, GENERATIONS, LR, RANK, Case, Clock
 from benchmarks.contenders.ours import import_libraries as import_libraries
 from workbench.config.train import TrainConfig
@@ -45,8 +45,8 @@ def run(case: Case, steps: list[list[Example]], settings: dict[str, Any], clock:
         rows, longest = [{"label": label} for label in labels], 2 * max(map(len, sequences))
     else:
         sequences = [example.sequences[0] for example in given]
-        rows = [{"prompt": agent_workload.prompt(example)} for example in given]
-        longest = PREAMBLE_TOKENS + len(sequences[0]) + TURNS * (case.new_tokens + RESULT_TOKENS)
+        rows = [agent_workload.task(case, example) for example in given]
+        longest = agent_workload.preamble_tokens(case) + len(sequences[0]) + 2 * TURNS * case.new_tokens
         values |= {"environment": f"{agent_workload.__file__}:Looking", "max_turns": TURNS}
         values |= {"generations": GENERATIONS, "max_new_tokens": case.new_tokens}
     examples = [Example((sequence,), row) for row, sequence in enumerate(sequences)]
@@ -61,6 +61,8 @@ def run(case: Case, steps: list[list[Example]], settings: dict[str, Any], clock:
     for start in range(0, len(examples), case.batch_size):
         clock.notes["metrics"].append(metrics := trainer.train_step(examples[start : start + case.batch_size]))
         clock.tick(metrics["loss"])
-        if case.task == "grpo" and (metrics["turns"] != TURNS or metrics["tool_errors"] or metrics["equal_groups"]):
-            raise RuntimeError("the rollouts were not those that the peer makes")
+        if case.task == "grpo":
+            agent_workload.check_step(case, given[0], metrics["tokens"], metrics["trained_tokens"])
+            if metrics["tool_errors"] or metrics["equal_groups"]:
+                raise RuntimeError("a tool failed, or a group was not computed")
     return trainer.engine.peak_memory()

@@ -9,7 +9,7 @@ from trl import GRPOTrainer, KTOTrainer
 from trl.trainer import grpo_trainer
 
 from benchmarks import agent_workload
-from benchmarks.agent_workload import CALL, RESULT_TOKENS, TURNS, token_ids, words
+from benchmarks.agent_workload import CALL, TURNS, token_ids, words
 from benchmarks.case import Case, Clock
 from benchmarks.contenders import trl as peer
 from benchmarks.contenders.timer import Timer
@@ -38,9 +38,11 @@ def run(case: Case, steps: list[list[Example]], settings: dict[str, Any], clock:
 
 
 def _grpo(case: Case, model: Any, config: Any, examples: list[Example], clock: Clock, shared: dict[str, Any]) -> Any:
-    config.max_completion_length = TURNS * case.new_tokens + (TURNS - 1) * RESULT_TOKENS
+    config.max_completion_length = agent_workload.after_prompt(case)
     config.max_tool_calling_iterations = TURNS - 1
     config.generation_kwargs["max_new_tokens"] = case.new_tokens
+    if config.use_transformers_continuous_batching:  # it ignores `min_new_tokens`, so it gets no end token
+        config.generation_kwargs = {"max_new_tokens": case.new_tokens, "eos_token_id": -1}
 
     # The template only joins the messages, and every reply is a call.
     tokenizer = shared["processing_class"]
@@ -56,11 +58,11 @@ def _grpo(case: Case, model: Any, config: Any, examples: list[Example], clock: C
         def _generate_and_score_completions(self, inputs: Any) -> Any:
             rollouts = super()._generate_and_score_completions(inputs)
             sampled = rollouts["tool_mask"] * rollouts["completion_mask"]  # the first marks padding too
-            if not (sampled.sum(1) == TURNS * case.new_tokens).all():
-                raise RuntimeError("the rollouts were not those that we make")
+            held = rollouts["prompt_mask"].sum() + rollouts["completion_mask"].sum()
+            agent_workload.check_step(case, examples[0], int(held), int(sampled.sum()))
             if peer.DEVICE == "cuda":  # no setting of the backward pass can bring its peak below this
                 clock.notes.setdefault("peak_after_sampling", torch.cuda.max_memory_allocated())
             return rollouts
 
-    dataset = Dataset.from_list([{"prompt": agent_workload.prompt(example)} for example in examples])
+    dataset = Dataset.from_list([agent_workload.task(case, example) for example in examples])
     return OnNumbers(model, args=config, train_dataset=dataset, environment_factory=agent_workload.Looking, **shared)
