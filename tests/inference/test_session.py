@@ -164,6 +164,13 @@ def test_the_interactive_command(taught, capsys, monkeypatch):
     assert row.content["messages"][-1]["content"] == "Take a coat.\nIt rains."
 
 
+def test_a_reply_that_was_cut_off_is_good_only_once_it_is_corrected(taught, monkeypatch, caplog):
+    monkeypatch.setattr("sys.stdin", io.StringIO("Hello\n/good\n/correct\nAhoy.\n/good\n"))
+    assert main(["chat", "taught", "--temperature", "0", "--max-tokens", "1"]) == 0
+    (row,) = read_rows("ratings", SourceConfig())
+    assert row.content["completion"][0]["content"] == "Ahoy." and "this reply was cut off" in caplog.text
+
+
 def test_kto_trains_on_the_replies_that_the_command_rates(taught, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("/good\nHello\n/good\n/clear\nWeather?\n/bad\n"))
     assert main(["chat", "taught", "--like-data", "--temperature", "0"]) == 0

@@ -14,7 +14,7 @@ from workbench.cli.flags import add_settings, given_settings
 from workbench.config.chat import LoadSettings, ReplySettings
 from workbench.data.images.pixels import BadImage, open_image, read_image
 from workbench.errors import Failure, InputError
-from workbench.inference.conversation import read_tools, save_correction
+from workbench.inference.conversation import Reply, read_tools, save_correction
 from workbench.inference.opening import Opening, opening_of
 from workbench.inference.ratings import DEFAULT_DATASET, save_rating
 from workbench.inference.session import Chat
@@ -98,13 +98,15 @@ def _act(chat: Chat, line: str, images: list[bytes]) -> None:
         chat.messages = [message for message in chat.messages if message["role"] == "system"]
     elif command == "/correct":
         name = argument.strip() or "corrections"
-        corrected = save_correction(name, chat.messages, chat.tools, "\n".join(_typed_lines("Better reply")))
+        better = "\n".join(_typed_lines("Better reply"))
+        corrected = save_correction(name, chat.messages, chat.tools, better)
         chat.undo()
         chat.messages.append(corrected)
+        chat.last_reply = Reply(better, "stop")
         log.info("Saved. Train on it with --data %r.", name)
     elif command in ("/good", "/bad"):
         name = argument.strip() or DEFAULT_DATASET
-        save_rating(name, chat.messages, chat.tools, good=command == "/good")
+        save_rating(name, chat.messages, chat.tools, chat.last_reply, good=command == "/good")
         log.info("Saved. Train on it with --objective kto --data %r.", name)
     elif command == "/help":
         log.info(_HELP)

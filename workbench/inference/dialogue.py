@@ -117,12 +117,7 @@ class Dialogue:
         answer = self.last_answer
         if not answer or answer.rated:
             raise InputError("Chat", "there is no reply that is still to be rated", "Send a message, or press Retry.")
-        if good and answer.reply.finish != "stop":
-            fix = "Retry with more room under Sampling, or correct the reply."
-            raise InputError(
-                "Chat", "this reply was cut off, and training on it would teach the model to stop there", fix
-            )
-        save_rating(dataset, with_system(system, self.messages), tools, good)
+        save_rating(dataset, with_system(system, self.messages), tools, answer.reply, good)
         answer.rated = True
 
     def _write(self, subprocess: Subprocess, turn: Turn, setup: Setup) -> None:
