@@ -24,6 +24,7 @@ from workbench.inference.dialogue import Attachment
 from workbench.runs.store.folder import all_runs
 from workbench.teacher import destination
 
+_SHORT_REPLIES = ".replies .words { max-height: 20em; overflow: auto; }"  # one that loops would fill several screens
 _EMPTY = views.empty("Press Evaluate to measure the run against its base model, on rows that it was not trained on.")
 _ORDERS = {"Most improved": Evaluation.most_improved, "Most worsened": Evaluation.most_worsened}
 _PAGE = 5
@@ -70,7 +71,7 @@ class _Evaluate:
             self.summary = gr.HTML(_EMPTY, elem_id="evaluation")
             with gr.Column(visible=False) as self.browser:
                 self.order = gr.Radio(list(_ORDERS), value=next(iter(_ORDERS)), label="Cases", interactive=True)
-                self.cases = gr.HTML(css_template=chat_views.STYLE, elem_id="evaluation-cases")
+                self.cases = gr.HTML(css_template=chat_views.STYLE + _SHORT_REPLIES, elem_id="evaluation-cases")
                 self.more = gr.Button("Show more", size="md")
 
     def wire(self) -> None:

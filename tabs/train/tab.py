@@ -1,7 +1,7 @@
 """The Train tab: a form that says what it would do, beside the run that it started."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -108,10 +108,10 @@ class _TrainForm:
         reviewed = [self.verdict, self.start, self.command, self.preset, self.rewards, *self.sections.values()]
         self.reviewed.keep_current(self.review, reviewed, also_at=opened.then)
 
-        self.preset.input(handler(self.use_preset), [self.preset, *form.widgets], whole, **QUIET)
+        self.preset.input(handler(self.use_preset), [self.preset, *whole], whole, **QUIET)
         objective, rate = form.fields["objective"], form.fields["lr"]
         objective.input(rate_for, [objective, rate], rate, **QUIET)
-        notices.on_fix([self.verdict, self.dry_run.job.status], self.apply_fix, form.widgets, whole)
+        notices.on_fix([self.verdict, self.dry_run.job.status], self.apply_fix, whole, whole)
         notices.on_fix([view.state], self.retry_with, [view.picker], whole)
         self.found.input(self.use_model, [self.found, page.settings], whole, **QUIET)
         self.reset.click(self.start_afresh, page.settings, [*whole, self.name, self.after], **QUIET)
@@ -145,13 +145,19 @@ class _TrainForm:
     def show(self, values: Values) -> list[Any]:
         return [values, *self.form.fill(values)]
 
-    def apply_fix(self, changes: Values, *shown: Any) -> list[Any]:
-        values = self.form.read(shown)
-        return self.show(for_objective(values, changes.get("objective", values["objective"])) | changes)
+    def show_changed(self, values: Values, settings: Values, shown: Sequence[Any]) -> Shown:
+        """Like `show`, but it leaves the fields that stay the same alone, since someone may be typing in one."""
+        before, after = self.form.read(shown), self.form.read(self.form.fill(values))
+        changed = {name: value for name, value in after.items() if value != before[name]}
+        return {self.page.settings: settings | changed} | self.form.updates(changed)
+
+    def apply_fix(self, changes: Values, settings: Values, *shown: Any) -> Shown:
+        return self.show_changed(_fixed(self.form.read(shown), changes), settings, shown)
 
     def retry_with(self, changes: Values, name: str) -> list[Any]:
         """Fill the form with a failed run's settings, and the fix that its message offered."""
-        return self.apply_fix(changes, *self.form.fill(settings_of(self.page.find_run(name)).to_dict()))
+        values = self.form.read(self.form.fill(settings_of(self.page.find_run(name)).to_dict()))
+        return self.show(_fixed(values, changes))
 
     def use_model(self, model: str, values: Values) -> list[Any]:
         return self.show(values | {"model": model})
@@ -193,10 +199,12 @@ class _TrainForm:
         stamp = self.reviewed.stamp(dict(zip(self.form.widgets, shown, strict=True)))
         yield {self.command: command, self.verdict: verdict, self.start: gr.Button(interactive=can_start)} | stamp
 
-    def use_preset(self, name: str, *shown: Any) -> Any:
+    def use_preset(self, name: str, settings: Values, *shown: Any) -> Any:
         values = parsed(self.form.read(shown))
         # The event also comes when the keyboard only passes through the field.
-        return self.show(apply_preset(name, values)) if name in PRESETS.keys() - {preset_of(values)} else gr.skip()
+        if name not in PRESETS.keys() - {preset_of(values)}:
+            return gr.skip()
+        return self.show_changed(apply_preset(name, values), settings, shown)
 
     def load_file(self, file: str) -> Shown:
         """Also says which keys of another tool's config were not carried over."""
@@ -222,6 +230,10 @@ class _TrainForm:
 
 def _runs_to_wait_for() -> list[tuple[str, str]]:
     return [("nothing", ""), *((run.name, run.name) for run in all_runs())]
+
+
+def _fixed(values: Values, changes: Values) -> Values:
+    return for_objective(values, changes.get("objective", values["objective"])) | changes
 
 
 def _serves(group: str, objective: str) -> bool:

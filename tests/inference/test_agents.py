@@ -15,7 +15,7 @@ from tests.taught import GREETING
 from tests.tiny import make_model
 from workbench.agents.connections import AGENTS
 from workbench.cli import main
-from workbench.data.logs.captures import capture_file, read_capture
+from workbench.data.logs.captures import CAPTURABLE, capture_file, read_capture
 
 STAND_IN = """
 import json, os, sys, tomllib, urllib.error, urllib.request
@@ -66,6 +66,10 @@ def stand_ins(tmp_path, monkeypatch):
         (tmp_path / name).chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     return tmp_path
+
+
+def test_the_log_readers_know_which_agents_can_be_captured():
+    assert {agent.title: name for name, agent in AGENTS.items()} == CAPTURABLE
 
 
 @every_agent

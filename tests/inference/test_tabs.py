@@ -32,7 +32,7 @@ def clear(page):
 
 def workers():
     alive = (child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE)
-    return [child for child in alive if "workbench.subprocesses" in child.cmdline()]
+    return {child for child in alive if "workbench.subprocesses" in child.cmdline()}
 
 
 def chat_about_images(page):
@@ -56,17 +56,20 @@ def chat_about_images(page):
 
 def test_chat_in_the_browser(taught, sighted, open_app):
     (taught.path / "config.json").touch()  # the newest run is chosen at first
+    of_other_tests = workers()  # such as the row viewers of their Data tabs
     page = open_app("Chat", access=Access(paths=False))
     tuned, base = page.locator("#chat-tuned"), page.locator("#chat-base")
     expect(page.get_by_label("Run", exact=True)).to_have_value("taught")
     page.get_by_role("button", name="Sampling").click()
     page.get_by_label("Max tokens").fill("8000")
+    page.get_by_label("Frequency penalty").fill("-1")  # the base model falls into a loop, so there is time to stop it
     say(page, "Hello")
     expect(tuned).to_contain_text(GREETING)
     expect(base).to_contain_text("a second")  # it babbles on, and is shown while it does
     button(page, "Stop").click()
     expect(base).to_contain_text("stopped")
 
+    page.get_by_label("Frequency penalty").fill("")
     page.get_by_label("Max tokens").fill("5")
     button(page, "Retry").click()
     expect(tuned).to_contain_text("cut off")
@@ -116,12 +119,12 @@ def test_chat_in_the_browser(taught, sighted, open_app):
     clear(page)
 
     chat_about_images(page)
-    assert workers()
+    assert workers() - of_other_tests
     with holding_device():
         deadline = time.monotonic() + 60
-        while workers() and time.monotonic() < deadline:
+        while workers() - of_other_tests and time.monotonic() < deadline:
             time.sleep(0.1)
-        assert not workers()
+        assert not workers() - of_other_tests
         say(page, "Still there?")
         expect(page.get_by_text("needs the device")).to_be_visible()
         expect(page.get_by_label("Message", exact=True)).to_have_value("Still there?")

@@ -31,6 +31,7 @@ def test_the_logs_of_a_project_get_the_preamble_that_the_page_captures(open_app,
     button(page, "Use these logs").click()
     expect(page.locator("#data-row")).to_contain_text("Set page_size to 40")
     expect(page.locator("#data-row")).not_to_contain_text("You mind the settings.")
+    expect(page.locator("#data-findings")).to_contain_text("workbench agent capture pi")
 
     unfold(page, "Agent logs")
     button(page, "Capture its prompt and tools").click()

@@ -113,6 +113,7 @@ def test_each_blocker_offers_its_fix_and_no_verdict_outlasts_its_settings(open_a
     expect(verdict).to_contain_text("where a preference pair is needed")
     button(page, "Set “Objective” to sft").click()
 
+    expect(page.get_by_text("Fits: about")).to_be_visible()
     page.get_by_role("combobox", name="Data", exact=True).press("Backspace")
     type_into(page, "Data", pairs)
     expect(verdict).to_contain_text("pairs.jsonl, line 1: it is a preference pair")

@@ -72,7 +72,7 @@ def test_logged_tools_are_used(name, tools):
 
 
 def test_helpers_get_one_notice():
-    assert counts(Read(CASES / "claude_warmup", subagents=True)) == {"helpers left out": (3, "logs")}
+    assert counts(Read(CASES / "claude_warmup", subagents=True, captures="none")) == {"helpers left out": (3, "logs")}
 
 
 def test_claude_codes_tools_may_be_logged_after_its_last_reply(read):

@@ -29,6 +29,7 @@ def test_claude_code_follows_the_real_branch_and_restarts_at_a_compaction(read):
     assert found.good[0]["messages"][1]["reasoning_content"] == "hm"
     assert found.rows[0].group == found.rows[1].group is not None
     assert [problem.what for problem in found.notices] == [
+        "it lacks the system prompt or the tools that Claude Code sends, so training won't show them",
         "replies on abandoned branches, left out: 1",
         "a sub-agent's conversation is left out",
     ]

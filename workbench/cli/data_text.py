@@ -94,7 +94,7 @@ def _problems(found: Report) -> list[str]:
             lines.append(f"  {problem['where']}{row}: {problem['what']}")
         unlisted = unlisted or len(of_kind) > _PLACES_SHOWN
     if unlisted:
-        lines.append(f"\nEvery problem is listed in {found['problems_file']}")
+        lines.append(f"\nAll of them are listed in {found['problems_file']}")
     return lines
 
 

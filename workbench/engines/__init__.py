@@ -24,6 +24,8 @@ from workbench.models.support import engine_for, require_usable
 from workbench.progress import OnProgress, ignore
 
 log = logging.getLogger(__name__)
+# On a CPU with bf16, importing bitsandbytes advises trusting remote code, for a kernel that we never call.
+logging.getLogger("bitsandbytes.backends.cpu.ops").addFilter(lambda record: "gemm_4bit" not in record.getMessage())
 
 _CLASSES = {"mlx": "workbench.engines.mlx.engine:MlxEngine", "torch": "workbench.engines.torch.engine:TorchEngine"}
 

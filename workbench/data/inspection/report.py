@@ -52,6 +52,7 @@ def inspect(config: DataConfig, batch_size: int = 8, on_progress: OnProgress = i
         **counts(config, prepared),
         "notices": [
             *prepared.notices,
+            *(["The counts of rows, replies and tokens are from before the budget."] if config.token_budget else []),
             *_labelled_notice(prepared),
             *([f"Shared prefixes save nothing: {unshared}."] if unshared else []),
         ],

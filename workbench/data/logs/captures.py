@@ -10,6 +10,8 @@ from workbench import paths, storage
 from workbench.errors import InputError
 
 FORMAT_VERSION = 1
+# Agents as their logs name them, and as `workbench agent capture` does.
+CAPTURABLE = {"pi": "pi", "Codex": "codex", "Claude Code": "claude", "OpenCode": "opencode"}
 
 
 @dataclass(frozen=True)

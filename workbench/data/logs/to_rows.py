@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from workbench.config.source import LogConfig
 from workbench.data.logs import definitions
 from workbench.data.logs.calls import unwanted_calls
-from workbench.data.logs.captures import Capture, read_captures, use_notice
+from workbench.data.logs.captures import CAPTURABLE, Capture, read_captures, use_notice
 from workbench.data.logs.log import Log, Turn
 from workbench.data.records import notice, parse_json
 from workbench.data.rows import Problem, Row
@@ -65,7 +65,9 @@ class RowMaker:
             yield Row({"messages": messages} | ({"tools": tools} if tools else {}), place, group)
         if captured and contexts:
             what = f"what it lacks of the system prompt and tools comes from the capture of {log.agent}"
-            yield notice(use_notice(log.agent), where, what, "Give --captures none to read it as it is.", unit="logs")
+            yield notice(use_notice(log.agent), where, what, "To do without, give --captures none.", unit="logs")
+        elif not capture and any(not known or messages[0]["role"] != "system" for known, messages in contexts):
+            yield from self._capture_advice(log, where)
         yield from _notices(log, where, counts, replies=len(seen))
         if not contexts:
             what = "the log has no reply to train"
@@ -76,6 +78,13 @@ class RowMaker:
         if places := list(dict.fromkeys(self._helpers)):
             what = f"warm-ups and helpers, such as those that write summaries, are left out: {len(places)}"
             yield notice("helpers left out", places[0], what, "They are not sub-agents at work.", len(places), "logs")
+
+    def _capture_advice(self, log: Log, where: str) -> Iterator[Problem]:
+        name = CAPTURABLE.get(log.agent)
+        if name and not log.subagent and self.options.captures != "none":
+            what = f"it lacks the system prompt or the tools that {log.agent} sends, so training won't show them"
+            fix = f"Capture them in the Data tab, or with `workbench agent capture {name}`."
+            yield notice(f"no capture of {log.agent}", where, what, fix, unit="logs")
 
     def _reason_to_skip(self, log: Log, where: str) -> tuple[str, str] | None:
         options, day = self.options, day_of(log)

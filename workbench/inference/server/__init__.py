@@ -70,7 +70,7 @@ class Server:
             self._socket = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         except (OSError, OverflowError) as error:
             what = f"the server can't listen there ({getattr(error, 'strerror', None) or error})"
-            raise InputError(f"{host}:{port}", what, "Choose another --port or --host.") from None
+            raise InputError(f"{host}:{port}", what, "Choose another port, or check the address.") from None
         self.address = f"http://{f'[{host}]' if ':' in host else host}:{self._socket.getsockname()[1]}/v1"
         self._jobs: queue.SimpleQueue[Job | None] = queue.SimpleQueue()
         self._models: dict[str, Json] = {}
