@@ -13,6 +13,7 @@ import httpx
 import pytest
 from hatchling.builders.wheel import WheelBuilder
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from tests.test_layering import imports
@@ -85,3 +86,13 @@ def test_what_is_imported_is_declared_and_what_is_needed_is_pinned():
     pins = {canonicalize_name(name): version for name, version in (line.split("==") for line in lines)}
     for one in wanted:
         assert one.name == PROJECT["name"] or pins[canonicalize_name(one.name)] in one.specifier, one
+
+
+def test_the_pins_install_on_the_oldest_python():
+    """Debian 12 has Python 3.11.2, and one pin that needs a later patch release would stop `make run` there."""
+    oldest = {"python_full_version": "3.11.0", "python_version": "3.11"}
+    needs = {canonicalize_name(one.name): one.metadata.get("Requires-Python", "") for one in metadata.distributions()}
+    lines = (ROOT / "constraints.txt").read_text().splitlines()
+    for pin in (Requirement(line) for line in lines if line and line[0] != "#"):
+        if not pin.marker or pin.marker.evaluate(oldest):
+            assert "3.11.0" in SpecifierSet(needs.get(canonicalize_name(pin.name), "")), pin
