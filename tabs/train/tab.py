@@ -233,7 +233,7 @@ def _runs_to_wait_for() -> list[tuple[str, str]]:
 
 
 def _fixed(values: Values, changes: Values) -> Values:
-    return for_objective(values, changes.get("objective", values["objective"])) | changes
+    return for_objective(values, (values | changes)["objective"]) | changes
 
 
 def _serves(group: str, objective: str) -> bool:
