@@ -24,7 +24,6 @@ from workbench.inference.dialogue import Attachment
 from workbench.runs.store.folder import all_runs
 from workbench.teacher import destination
 
-_SHORT_REPLIES = ".replies .words { max-height: 20em; overflow: auto; }"  # one that loops would fill several screens
 _EMPTY = views.empty("Press Evaluate to measure the run against its base model, on rows that it was not trained on.")
 _ORDERS = {"Most improved": Evaluation.most_improved, "Most worsened": Evaluation.most_worsened}
 _PAGE = 5
@@ -71,7 +70,7 @@ class _Evaluate:
             self.summary = gr.HTML(_EMPTY, elem_id="evaluation")
             with gr.Column(visible=False) as self.browser:
                 self.order = gr.Radio(list(_ORDERS), value=next(iter(_ORDERS)), label="Cases", interactive=True)
-                self.cases = gr.HTML(css_template=chat_views.STYLE + _SHORT_REPLIES, elem_id="evaluation-cases")
+                self.cases = gr.HTML(css_template=chat_views.STYLE, elem_id="evaluation-cases")
                 self.more = gr.Button("Show more", size="md")
 
     def wire(self) -> None:
@@ -153,7 +152,8 @@ def _summary(evaluation: Evaluation) -> str:
 def _case(evaluation: Evaluation, pair: Pair) -> str:
     def answer(by: str, outcome: Outcome, kind: str) -> str:
         by = f"{kind.capitalize()} · {by}" if evaluation.against_base else by
-        return chat_views.card(by, outcome.reply or "", report.outcome_line(outcome), kind)
+        card = chat_views.card(by, outcome.reply or "", report.outcome_line(outcome), kind)
+        return f'<div class="scrolling" tabindex="0">{card}</div>'  # a reply that loops would fill several screens
 
     images = []
     with suppress(InputError):  # they may be gone since
