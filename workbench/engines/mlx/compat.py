@@ -3,12 +3,14 @@
 import importlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm import utils
+from mlx_lm.models import gated_delta
 
 from workbench.errors import Failure
 
@@ -48,3 +50,14 @@ def attention_replaced_by(function: Callable[..., Any]) -> Iterator[None]:
         yield
     finally:
         mx.fast.scaled_dot_product_attention = kernel
+
+
+@contextmanager
+def delta_rule_replaced_by(function: Callable[..., Any]) -> Iterator[None]:
+    """Without its Metal kernel, mlx-lm's delta rule loops over the tokens. `function` gets that loop first."""
+    by_token = gated_delta.gated_delta_ops
+    gated_delta.gated_delta_ops = partial(function, by_token)
+    try:
+        yield
+    finally:
+        gated_delta.gated_delta_ops = by_token

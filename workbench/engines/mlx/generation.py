@@ -14,7 +14,8 @@ from mlx_lm.sample_utils import apply_top_k, apply_top_p
 from workbench.data.examples import TokenSequence
 from workbench.data.packing import PackedImages
 from workbench.engines.generation import Decoder, Span, images_in_span
-from workbench.engines.mlx.fast.linear_attention import prefilling_in_strides
+from workbench.engines.mlx.compat import delta_rule_replaced_by
+from workbench.engines.mlx.fast.linear_attention import prefill_in_strides
 from workbench.engines.mlx.images import EncodedImages, with_images
 from workbench.engines.mlx.model.corrections import expect_length
 from workbench.engines.prompt_cache import KeysAndValues, Prefix, Snapshot
@@ -66,7 +67,7 @@ class LibraryDecoder(Decoder):
             prompt, cache = self._prompts[row], self._rows[row]
             tokens = mx.array(prompt.tokens[None, start:stop])
             expect_length(self._model, self._longest)
-            with self._weights(), prefilling_in_strides():
+            with self._weights(), delta_rule_replaced_by(prefill_in_strides):
                 if images := self._images(images_in_span(prompt, start, stop)):
                     with_images(self._model, tokens, images, range(stop - start), cache=cache)
                 else:

@@ -4,13 +4,11 @@ Each block starts from the state that the node before it left, so nothing passes
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 import mlx.nn as nn
-from mlx_lm.models import gated_delta
 
 from workbench.engines.memory import Plan
 from workbench.engines.mlx import device
@@ -22,6 +20,7 @@ STRIDE = 64  # tokens that the delta rule solves at once with matrix products
 BLOCK = {"cpu": 64, "metal": 128, "cuda": 512}
 # The key and value heads for which MLX has a kernel, at a head size of 128. For others it loops over the tokens.
 KERNEL_HEADS = ((16, 16), (16, 32), (16, 48), (16, 64), (24, 24), (32, 32))
+_LEAST_LOG_DECAY = -30  # a decay of 0 has no logarithm
 
 
 class Recurrence(NamedTuple):
@@ -116,25 +115,17 @@ def delta_rule(module: nn.Module, compiled: bool, fused: bool) -> Recurrence:
     return Recurrence(*_delta_functions(has_kernel, has_kernel and device.KIND == "metal", compiled), initial_state)
 
 
-@contextmanager
-def prefilling_in_strides() -> Iterator[None]:
-    """Without its Metal kernel, mlx-lm's delta rule loops over a prompt's tokens. Here it takes our strides."""
-    by_token = gated_delta.gated_delta_ops
-
-    def in_strides(*arguments: Any) -> tuple[mx.array, mx.array]:
-        queries, keys, values, decay, strength, state, mask = arguments
-        if len(queries) > 1 or decay.ndim > 3 or mask is not None:  # a batch, or a decay for each channel
-            return by_token(*arguments)
-        rates = mx.stack([mx.maximum(mx.log(decay), -30), strength], axis=-1)
-        rows = [_padded(part[0].astype(mx.float32)) for part in (queries, keys, values, rates)]
-        output, state = _in_strides(rows[0], rows[1], rows[2], rows[3], state[0])
-        return output[None, : queries.shape[1]].astype(queries.dtype), state[None]
-
-    gated_delta.gated_delta_ops = in_strides
-    try:
-        yield
-    finally:
-        gated_delta.gated_delta_ops = by_token
+def prefill_in_strides(
+    by_token: Callable[..., tuple[mx.array, mx.array]], *arguments: Any
+) -> tuple[mx.array, mx.array]:
+    """What mlx-lm's loop `by_token` gives for a prompt, computed in our strides."""
+    queries, keys, values, decay, strength, state, mask = arguments
+    if len(queries) > 1 or decay.ndim > 3 or mask is not None:  # a batch, or a decay for each channel
+        return by_token(*arguments)
+    rates = mx.stack([mx.maximum(mx.log(decay), _LEAST_LOG_DECAY), strength], axis=-1)
+    rows = [_padded(part[0].astype(mx.float32)) for part in (queries, keys, values, rates)]
+    output, state = _in_strides(rows[0], rows[1], rows[2], rows[3], state[0])
+    return output[None, : queries.shape[1]].astype(queries.dtype), state[None]
 
 
 def gated_convolution(module: nn.Module, compiled: bool, fused: bool) -> Recurrence:
@@ -229,7 +220,7 @@ def _with_kernel(
     queries: mx.array, keys: mx.array, values: mx.array, rates: mx.array, state: mx.array
 ) -> tuple[mx.array, mx.array]:
     log_decay, strength = mx.unstack(rates, axis=-1)
-    decay = mx.exp(mx.maximum(log_decay, -30))  # never 0, since the chunked kernels take its logarithm again
+    decay = mx.exp(mx.maximum(log_decay, _LEAST_LOG_DECAY))  # the chunked kernels take its logarithm again
     output, state = mx.fast.gated_delta_update(*(x[None] for x in (queries, keys, values, decay, strength, state)))
     return output.squeeze(0), state.squeeze(0)
 
