@@ -10,14 +10,14 @@ import os
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-import psutil
 from huggingface_hub.constants import HF_HOME
 
 from benchmarks.settings_tasks import UNSEEN, Task, tasks
 from workbench import paths
+from workbench.subprocesses import kill_tree
 
 _OFFLINE_PI = {"PI_OFFLINE": "1", "PI_SKIP_VERSION_CHECK": "1", "PI_TELEMETRY": "0"}
 _PASSED_ON = ("PATH", "PYTHONPATH", "OMP_NUM_THREADS", "HF_HUB_OFFLINE")
@@ -59,14 +59,12 @@ def _attempt(task: Task, serving: list[str], timeout: float) -> tuple[bool, str]
 
 
 def _reply(command: list[str], folder: str, variables: dict[str, str], timeout: float) -> str:
-    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with psutil.Popen(command, cwd=folder, env=variables, text=True, **pipes) as process:
+    pipes: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=folder, env=variables, text=True, **pipes) as process:
         try:
             reply, errors = process.communicate(timeout=timeout)
         except subprocess.TimeoutExpired:
-            for started in [*process.children(recursive=True), process]:
-                with suppress(psutil.NoSuchProcess):
-                    started.kill()
+            kill_tree(process)
             return "(out of time)"
     if process.returncode and _CUT_OFF not in errors:  # a broken set-up must not pass for a model that fails
         raise SystemExit(errors)

@@ -30,6 +30,18 @@ from workbench.progress import OnProgress
 Function = Callable[..., Any] | str
 
 
+def kill_tree(process: subprocess.Popen[Any]) -> None:
+    """Kill a process and all that it started, and wait for its end."""
+    descendants = []
+    if process.poll() is None:  # or else its id may be another's by now
+        with suppress(psutil.Error):
+            descendants = psutil.Process(process.pid).children(recursive=True)
+    for member in [process, *descendants]:
+        with suppress(psutil.Error):
+            member.kill()
+    process.wait()
+
+
 class SubprocessStopped(Failure):
     """The child ended during a call: it was cancelled, or the system killed it."""
 
@@ -73,11 +85,7 @@ class Subprocess:
         self._ended = not self._reopens
         child, self._child = self._child, None
         if child:
-            with suppress(psutil.Error):
-                for descendant in psutil.Process(child[0].pid).children(recursive=True):
-                    descendant.kill()
-            child[0].kill()
-            child[0].wait()
+            kill_tree(child[0])
 
     def __enter__(self) -> Self:
         return self

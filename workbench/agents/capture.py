@@ -13,8 +13,6 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-import psutil
-
 from workbench.agents.connections import Agent, Endpoint
 from workbench.config.chat import ReplySettings
 from workbench.data.logs.captures import Capture
@@ -24,6 +22,7 @@ from workbench.errors import Failure
 from workbench.inference.model import Request
 from workbench.inference.server import LARGEST_BODY, PROTOCOLS, TUNED, read_body
 from workbench.inference.server.protocol import ApiError
+from workbench.subprocesses import kill_tree
 
 _MESSAGE = "Hello"
 _CONTEXT = 131_072  # only so that no agent shortens its prompt
@@ -103,12 +102,7 @@ def _end(process: subprocess.Popen[bytes]) -> None:
     """An agent that is refused soon ends by itself, and cleans up as it does."""
     with suppress(subprocess.TimeoutExpired):
         process.wait(3)
-        return
-    with suppress(psutil.Error):
-        for child in psutil.Process(process.pid).children(recursive=True):
-            child.kill()
-    process.kill()
-    process.wait()
+    kill_tree(process)
 
 
 def _version(agent: Agent, environment: dict[str, str]) -> str:

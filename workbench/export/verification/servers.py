@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import httpx2
-import psutil
 
 from workbench.errors import Failure
 from workbench.export.record import GGUF_FILE
 from workbench.public_names import without_paths
+from workbench.subprocesses import kill_tree
 
 OLLAMA_MODEL = "export"
 
@@ -72,7 +72,7 @@ def _serving(folder: Path, command: list[str], port: int, health: str, environme
         return False
 
     with client, tempfile.TemporaryFile("w+", errors="replace") as log:
-        process = psutil.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         try:
             deadline = time.monotonic() + patience
             while not is_ready():
@@ -82,10 +82,7 @@ def _serving(folder: Path, command: list[str], port: int, health: str, environme
                 time.sleep(0.05)
             yield Server(client, environment)
         finally:
-            with suppress(psutil.Error):
-                for member in [process, *process.children(recursive=True)]:
-                    member.kill()
-            process.wait()
+            kill_tree(process)
 
 
 def _first_error(lines: Iterable[str]) -> str:
