@@ -99,9 +99,9 @@ def test_the_fingerprint_follows_the_file_and_the_options(tmp_path):
 def test_every_sample_reads_cleanly():
     samples = [dataset.name for dataset in library.all_sets()]
     assert "pirate-chat" in samples
-    expected = {"workspace-tasks": {"columns for rewards"}, "pi-logs": {"no capture of pi"}}
+    expected = {"workspace-tasks": ["columns for rewards"], "pi-logs": ["no capture of pi"] * 72}
     for name in samples:
-        assert Read(name).good and {notice.kind for notice in Read(name).notices} == expected.get(name, set())
+        assert Read(name).good and [notice.kind for notice in Read(name).notices] == expected.get(name, [])
 
 
 def test_imported_sets_outlive_their_files_and_are_never_overwritten(tmp_path):
