@@ -1,12 +1,13 @@
-import time
+import os
 
-import psutil
 import pytest
 from playwright.sync_api import expect
 
 from tabs.server.access import Access
 from tests.browser import button, choose, open_tab, type_into
 from tests.page.audit import audit
+from tests.processes import running
+from tests.runs.helpers import wait_until
 from tests.taught import GREETING, IMAGE_QUESTION, IMAGES, MARKUP, ROWS, write_rows
 from workbench.config.source import SourceConfig
 from workbench.data.sources import read_rows
@@ -31,8 +32,7 @@ def clear(page):
 
 
 def workers():
-    alive = (child for child in psutil.Process().children() if child.status() != psutil.STATUS_ZOMBIE)
-    return {child for child in alive if "workbench.subprocesses" in child.cmdline()}
+    return {process for process in running("workbench.subprocesses") if process.info["ppid"] == os.getpid()}
 
 
 def chat_about_images(page):
@@ -121,10 +121,7 @@ def test_chat_in_the_browser(taught, sighted, open_app):
     chat_about_images(page)
     assert workers() - of_other_tests
     with holding_device():
-        deadline = time.monotonic() + 60
-        while workers() - of_other_tests and time.monotonic() < deadline:
-            time.sleep(0.1)
-        assert not workers() - of_other_tests
+        wait_until(lambda: not workers() - of_other_tests, seconds=60)
         say(page, "Still there?")
         expect(page.get_by_text("needs the device")).to_be_visible()
         expect(page.get_by_label("Message", exact=True)).to_have_value("Still there?")

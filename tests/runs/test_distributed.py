@@ -1,10 +1,12 @@
 """`--workers` on one machine, through the engines' own launchers."""
 
 import signal
+from contextlib import suppress
 
 import psutil
 import pytest
 
+from tests.processes import is_alive
 from tests.runs.helpers import exit_status, flags, start_command, wait_until
 from tests.training.helpers import curve
 from workbench.cli import main
@@ -19,14 +21,15 @@ def workers_of(watcher):
     """By rank."""
     ranks = {}
     for process in psutil.Process(watcher.pid).children(recursive=True):
-        environment = process.environ()
-        if rank := environment.get("RANK") or environment.get("MLX_RANK"):
-            ranks[int(rank)] = process
+        with suppress(psutil.NoSuchProcess):  # a launcher's short-lived helper
+            environment = process.environ()
+            if rank := environment.get("RANK") or environment.get("MLX_RANK"):
+                ranks[int(rank)] = process
     return ranks
 
 
 def are_gone(workers):
-    return all(not process.is_running() or process.status() == psutil.STATUS_ZOMBIE for process in workers.values())
+    return not any(map(is_alive, workers.values()))
 
 
 def test_two_workers_give_one_workers_curve_though_one_of_them_dies(config, engine_name, tmp_path):

@@ -24,6 +24,7 @@ from workbench.runs import queue
 from workbench.runs.execution.in_process import train_in_process
 from workbench.runs.store.folder import Run
 from workbench.storage import PARTIAL
+from workbench.subprocesses import kill_tree
 
 KILLS = {"sft": 50, "dpo": 15, "grpo": 15} if THOROUGH else {"sft": 6, "dpo": 3, "grpo": 3}
 OBJECTIVES = {
@@ -149,18 +150,13 @@ def test_the_app_is_killed_and_started_again(config):
         options = {"verbose": False, "analytics_enabled": False, "httpx_kwargs": {"timeout": 240}}
         return app, Client(f"http://127.0.0.1:{port}", **options)
 
-    def kill(app):
-        for process in [*psutil.Process(app.pid).children(recursive=True), app]:
-            process.kill()
-        app.wait()
-
     endless, waiting = Run.create(config.replace(steps=10**6), name="endless"), Run.create(config, name="waiting")
     app, client = start_app()
     try:
         client.predict(["endless", "waiting"], api_name="/resume_runs")
         wait_until(endless.metrics)
     finally:
-        kill(app)
+        kill_tree(app)
     reached = len(endless.metrics())
     wait_until(lambda: len(endless.metrics()) > reached + 2)
     assert (endless.status().state, queue.position(waiting)) == ("running", 1)
@@ -169,7 +165,7 @@ def test_the_app_is_killed_and_started_again(config):
     try:
         client.predict(["endless"], api_name="/stop_runs")
     finally:
-        kill(app)
+        kill_tree(app)
     assert wait_for_end(endless).state == "stopped"
     assert endless.checkpoints()[-1].step == len(endless.metrics())
     assert wait_for_end(waiting).state == "finished"

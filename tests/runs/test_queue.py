@@ -4,6 +4,7 @@ import os
 import psutil
 import pytest
 
+from tests.processes import running
 from tests.runs.helpers import flags, start_command, wait_for_end, wait_until
 from workbench.cli import main, ui
 from workbench.engines.adapter import read_adapter
@@ -19,15 +20,9 @@ from workbench.runs.store.folder import Run
 
 def processes():
     """The queue's processes for this test's home folder: the dispatcher has the shorter command."""
-    found = []
-    for process in psutil.process_iter(["cmdline", "environ"]):
-        command, environment = process.info["cmdline"] or [], process.info["environ"] or {}
-        if (
-            "workbench.runs.queue.dispatcher" in command
-            and environment["WORKBENCH_HOME"] == os.environ["WORKBENCH_HOME"]
-        ):
-            found.append(process)
-    return found
+    home = os.environ["WORKBENCH_HOME"]
+    of_all_tests = running("workbench.runs.queue.dispatcher")
+    return [process for process in of_all_tests if process.info["environ"].get("WORKBENCH_HOME") == home]
 
 
 def test_a_run_waits_for_another_and_starts_from_its_result(config, capsys):
