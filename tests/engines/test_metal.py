@@ -112,6 +112,19 @@ def test_cudnn_gets_multiples_of_128_queries(gpu, fused_model, tmp_path):
     assert {queries % 128 for _, queries, _, _ in gpu.attended} == {0}
 
 
+@pytest.mark.parametrize("ancestors", [0, 3616, 20_000, 31_231])
+def test_padding_for_cudnn_adds_little_to_a_long_branch_and_leaves_few_shapes(ancestors):
+    from workbench.engines.mlx.fast.attention import _cudnn_padding
+
+    shapes = set()
+    for queries in range(2048, 4097):
+        before, after = _cudnn_padding(queries, ancestors + queries)
+        assert before + after < queries / 4 and (before + queries + after) % 128 == 0
+        assert before <= ancestors  # or the first queries would see no key
+        shapes.add((before + queries + after, ancestors + queries + after))
+    assert len(shapes) <= 10
+
+
 def test_linear_attention_goes_through_the_kernel_in_short_blocks(gpu, linear_model, tmp_path):
     assert_matches_library(trained_engine(linear_model, "mlx", pack_tokens=48), tmp_path, sample_examples()[3:5])
     assert gpu.delta_lengths and max(gpu.delta_lengths) <= 128

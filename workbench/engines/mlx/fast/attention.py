@@ -225,8 +225,9 @@ def _cudnn_padding(queries: int, keys: int) -> tuple[int, int]:
     """Rows to add before the queries, and after queries and keys.
 
     cuDNN builds a plan for each shape, and its backward pass takes multiples of 128 queries. Keys added at the end are
-    seen only by the queries added there, and queries added in front change nothing.
+    seen only by the queries added there, and queries added in front change nothing. Each added query is scored against
+    all the keys, so the unit stays small beside the queries, however many ancestors they have.
     """
-    unit = min(bucket_unit(keys, 4), 2 * bucket_unit(queries, 1))
+    unit = min(bucket_unit(keys, 4), max(256, bucket_unit(queries, 8)))
     after = -keys % unit
     return round_up(queries + after, unit) - queries - after, after
