@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from benchmarks import workloads
+from benchmarks.profiling import Profile
 from workbench.data.examples import Example
 from workbench.paths import home
 
@@ -44,22 +45,30 @@ class Clock:
 
     case: Case
     to_beat: list[float]  # the steps of the peer's best setting so far
+    profiled: bool = False  # whether the timed steps are profiled, into `notes`
     seconds: list[float] = field(default_factory=list)
     losses: list[float | None] = field(default_factory=list)
     notes: dict[str, Any] = field(default_factory=dict)
     started: float = 0.0
 
     def start(self) -> None:
+        self._switch_profiler()
         self.started = self._last = time.perf_counter()
 
     def tick(self, loss: float | None = None) -> bool:
         """Whether to go on: a setting that is clearly slower than the best need not run to the end."""
-        now = time.perf_counter()
-        self.seconds.append(now - self._last)
+        self.seconds.append(time.perf_counter() - self._last)
         self.losses.append(loss)
-        self._last = now
+        self._switch_profiler()
+        self._last = time.perf_counter()
         ratios = [took / best for took, best in zip(self.seconds, self.to_beat, strict=False)][
             bool(self.case.warm_up) :
         ]
         # The later half, since the first steps may still compile.
         return len(ratios) < max(1, self.case.warm_up // 2) or statistics.median(ratios[len(ratios) // 2 :]) < 1.03
+
+    def _switch_profiler(self) -> None:
+        if self.profiled and len(self.seconds) == self.case.warm_up:
+            self._profile = Profile()
+        elif self.profiled and len(self.seconds) == self.case.warm_up + self.case.timed:
+            self.notes["profile"] = self._profile.finish()

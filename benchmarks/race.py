@@ -31,6 +31,7 @@ class Entry:
     label: str = ""
     may_drop_out: bool = False  # once it is clearly slower than the fastest entry of this case and contender
     checkout: Path = ROOT  # the version of this project that runs it
+    profiled: bool = False
 
 
 def parser(description: str | None, memory_only: bool = False) -> argparse.ArgumentParser:
@@ -133,9 +134,15 @@ class _Process:
         )
 
     def go(self, workloads: Path, to_beat: list[float]) -> "_Process":
-        order = {"case": dataclasses.asdict(self.entry.case), "settings": self.entry.settings, "to_beat": to_beat}
+        order = {
+            "case": dataclasses.asdict(self.entry.case),
+            "settings": self.entry.settings,
+            "to_beat": to_beat,
+            "workloads": str(workloads.absolute()),
+            "profiled": self.entry.profiled,
+        }
         if self._child.stdout.readline():
-            print(json.dumps(order | {"workloads": str(workloads.absolute())}), file=self._child.stdin, flush=True)
+            print(json.dumps(order), file=self._child.stdin, flush=True)
         return self
 
     def result(self) -> Result:

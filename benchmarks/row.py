@@ -5,7 +5,7 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from benchmarks import race
+from benchmarks import profiling, race
 from benchmarks.case import Case
 
 
@@ -19,6 +19,7 @@ def main() -> None:
     parser.add_argument("--warm-up", type=int, default=1)
     parser.add_argument("--timed", type=int, default=2)
     parser.add_argument("--rehearsed", action="store_true", help="time the steps of the warm-up again")
+    parser.add_argument("--profile", action="store_true", help="list where the timed steps go, on PyTorch")
     parser.add_argument("--contender", default="ours")
     parser.add_argument("--checkout", type=Path, default=race.ROOT, help="another version of this project to run")
     race.add_folders(parser)
@@ -29,8 +30,12 @@ def main() -> None:
     for name, text in settings.items():
         with suppress(ValueError):
             settings[name] = json.loads(text)
-    for entry, result in race.race([race.Entry(case, given.contender, settings, checkout=given.checkout)], given):
+    entry = race.Entry(case, given.contender, settings, checkout=given.checkout, profiled=given.profile)
+    for _, result in race.race([entry], given):
         print(race.describe(entry, result, given.workloads))
+        if "profile" in result:
+            costs = [profiling.Cost(*cost) for cost in result["profile"]]
+            print(profiling.table(costs, sum(result["seconds"][case.warm_up :])))
 
 
 if __name__ == "__main__":

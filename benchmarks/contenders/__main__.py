@@ -24,7 +24,7 @@ def main(name: str, engine: str) -> None:
 
     order = json.loads(sys.stdin.readline())
     began, case = time.perf_counter(), Case(**order["case"])
-    clock = Clock(case, order["to_beat"])
+    clock = Clock(case, order["to_beat"], order.get("profiled", False))
     try:
         peak = contender.run(case, case.steps(Path(order["workloads"])), order["settings"], clock)
         result = {"peak_memory": peak or process_peak_memory(), "first_step_after": imports + clock.started - began}
