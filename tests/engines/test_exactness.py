@@ -10,12 +10,17 @@ from workbench.config.engine import EngineConfig
 from workbench.data.examples import Example, TokenSequence
 from workbench.data.packing import make_pack
 from workbench.engines import load_engine
+from workbench.engines.memory import Plan
 
 SMALL_PIECES = {"block_size": 16, "chunk_size": 24, "loss_chunk": 7}
 
 
 @pytest.mark.parametrize("family", TUNED)
-@pytest.mark.parametrize("settings", [{}, {"recompute": "all"} | SMALL_PIECES], ids=["fastest", "leanest"])
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"recompute": "mlp", "pack_tokens": 40} | SMALL_PIECES, {"recompute": "all"} | SMALL_PIECES],
+    ids=["fastest", "between", "leanest"],
+)
 def test_families(engine_name, family_model, family, settings, tmp_path):
     assert_matches_library(trained_engine(family_model(family), engine_name, **settings), tmp_path)
 
@@ -53,6 +58,11 @@ def test_other_recurrences_train_unpacked_and_say_so(engine_name, family_model, 
 def test_recomputation(engine_name, family_model, recompute, tmp_path):
     engine = trained_engine(family_model("gemma3"), engine_name, recompute=recompute, **SMALL_PIECES)
     assert_matches_library(engine, tmp_path)
+
+
+def test_each_layer_recomputes_in_its_own_way(engine_name, family_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(Plan, "recomputed", lambda *_: ("all", "mlp", "mlp", "none"))
+    assert_matches_library(trained_engine(family_model("gemma4"), engine_name, **SMALL_PIECES), tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -72,13 +72,14 @@ def test_layer_kinds_from_configs_that_list_none():
 
 
 def test_auto_recomputes_only_as_much_as_the_limit_needs(three_billion):
-    counts = []
-    for limit in (60, 20, 14, 10):
+    ways = []
+    for limit in (60, 20, 12, 9):
         found = estimate(three_billion.replace(memory_limit=limit), 8192, 8192)
         assert found.bytes <= limit * GIB
         assert choose_route(found.plan, shared_prefix(4096, [4096] * 8)).peak <= limit * GIB
-        counts.append(found.plan.recomputed(8192).count("all"))
-    assert counts[0] == 0 and counts == sorted(set(counts))
+        ways.append(set(found.plan.recomputed(8192)))
+    assert ways == [{"none"}, {"none", "mlp"}, {"mlp", "all"}, {"all"}]
+    assert set(estimate(three_billion.replace(memory_limit=60, recompute="all"), 8192).plan.recomputed(8192)) == {"all"}
 
 
 def test_what_cannot_fit_gets_the_leanest_plan(three_billion):
@@ -95,6 +96,7 @@ def test_a_long_preamble_is_shared_in_ten_gigabytes(three_billion, on, device):
     route = choose_route(plan, shared_prefix(20_000, [4096] * 8))
     assert route.peak <= 10 * GIB
     assert sum(visit.outline.size for visit in route.visits if visit.backward) == 20_000 + 8 * 4096
+    assert set(route.plan.recomputed(route.largest)) <= {"none", "mlp"}  # no branch attends to it a second time
 
 
 def test_only_an_nvidia_card_offloads(three_billion, on):

@@ -107,16 +107,17 @@ class Plan:
         return not self.config.quantize_embeddings and self._is_short_of_memory
 
     def recomputed(self, tokens: int) -> tuple[Recomputed, ...]:
-        """What each layer computes again, for a pass of this size. `auto` recomputes as few layers as will fit, and
-        then offloads as few."""
+        """What each layer computes again, for a pass of this size. `auto` goes down the ladder until it fits."""
         layers = self.architecture.layers
+        if self.recompute in ("attention", "mlp") and self._runs_layers_whole:
+            return self._modes(self._leanness_of_all)
         if self.recompute not in ("auto", "all"):
             return tuple(_recomputed(self.recompute, index, layer) for index, layer in enumerate(layers))
 
         def fits(leanness: int) -> bool:
             return self._bytes(tokens, self._modes(leanness)) <= self.room
 
-        choices = range(0 if self.recompute == "auto" else len(layers), self._most_leanness(tokens))
+        choices = range(0 if self.recompute == "auto" else self._leanness_of_all, self._most_leanness(tokens))
         return self._modes(choices.start + (0 if fits(choices.start) else bisect.bisect_left(choices, True, key=fits)))
 
     def peak(self, tokens: int) -> int:
@@ -162,20 +163,37 @@ class Plan:
             return dataclasses.replace(self, pack_tokens=tokens), f"passes of at most {tokens} tokens"
         return None
 
+    @property
+    def _ladder(self) -> tuple[Recomputed, ...]:
+        """From fastest to leanest. An MLP is most of what a layer keeps, and costs the same again however long the
+        context is. Only of a tuned layer is it known how much that is."""
+        return ("none", "mlp", "all", "offload") if self._is_tuned else ("none", "all", "offload")
+
     def _modes(self, leanness: int) -> tuple[Recomputed, ...]:
-        """Each step of leanness recomputes one more layer, and once all are, offloads one more."""
-        count = len(self.architecture.layers)
-        return tuple(
-            "offload" if index < leanness - count else "all" if index < leanness else "none" for index in range(count)
-        )
+        """Each step of leanness takes one more layer down a rung of the ladder, the first layers first."""
+        ladder, count = self._ladder, len(self.architecture.layers)
+        rung, lowered = divmod(leanness, count)
+        return tuple(ladder[rung + 1 if index < lowered else rung] for index in range(count))
+
+    @property
+    def _leanness_of_all(self) -> int:
+        return self._ladder.index("all") * len(self.architecture.layers)
 
     def _most_leanness(self, tokens: int) -> int:
-        count = len(self.architecture.layers)
         if not self._may_offload:
-            return count
+            return self._leanness_of_all
         main_memory = _OFFLOADED_SHARE * host_memory() / int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         layer_input = max(tokens, 1) * self.architecture.stream_width * _number_size(self.config)
-        return count + min(count, int(main_memory // layer_input))
+        return self._leanness_of_all + min(len(self.architecture.layers), int(main_memory // layer_input))
+
+    @property
+    def _is_tuned(self) -> bool:
+        return not self.plain and self.architecture.path == "tuned"
+
+    @property
+    def _runs_layers_whole(self) -> bool:
+        """Whether the library's own layer runs in one call, so that no half of it can be recomputed alone."""
+        return self.plain or (self.config.engine == "torch" and not self._is_tuned)
 
     @property
     def _chunks_at_once(self) -> int:
@@ -294,7 +312,7 @@ class Plan:
     def _layer_numbers(self, layer: LayerShape, mode: Recomputed, tokens: int) -> tuple[float, float]:
         """What a layer keeps of each token for its backward pass, and what it needs in all while that runs."""
         config, hidden, habits = self.config, self.architecture.hidden, self._habits
-        tuned = not self.plain and self.architecture.path == "tuned"
+        tuned = self._is_tuned
         fused = tuned and config.method == "lora" and not config.dropout
         width, in_block = layer.attention_width, 0
         if layer.recurrent and tuned and config.engine == "torch" and tokens > self.recurrent_block:
@@ -304,10 +322,12 @@ class Plan:
             width, in_block = width // 5, 4 * min(tokens, block) * width * self._chunks_at_once
         elif self._is_tiled(layer):  # the scores, their gradient, and the softmax of each
             in_block = 6 * self.architecture.family.heads * min(tokens, self.block_size) * 2048 * self._chunks_at_once
-        attention = (2 * hidden + width) * (1 if fused else 2)
-        mlp = (2 * hidden + 2 * layer.mlp_width) * (1 if fused else 2.2)
-        stream = self.architecture.stream_width
-        kept = {"none": attention + mlp, "attention": stream + mlp, "mlp": attention + hidden, "all": stream}
+        # Each half keeps its input as it came and normed, and its output if a norm follows.
+        stream, modules = self.architecture.stream_width, self.architecture.family.modules
+        around = stream + hidden * (2 if modules.norm_after_mlp else 1)
+        attention = (around + width) * (1 if fused else 2)
+        mlp = (around + 2 * layer.mlp_width) * (1 if fused else 2.2)
+        kept = {"none": attention + mlp, "attention": stream + mlp, "mlp": attention + stream, "all": stream}
         chunk = min(tokens, self.chunk_size) if tuned else tokens
         whole = tokens * (2 * stream + (0 if mode in ("none", "mlp") else attention)) * self._chunks_at_once
         chunked = 0 if mode in ("none", "attention") else chunk * mlp

@@ -18,6 +18,7 @@ from workbench.models.support import engine_for
 # Two sizes of piece for each doubling.
 _PIECE_SIZES = [base << shift for shift in range(12) for base in (LEAST_CHUNK, 3 * LEAST_CHUNK // 2)]
 _TRAINING_COST = 2.3  # of a forward and a backward pass, in forward passes
+_RECOMPUTING_COST = {"none": 0, "attention": 0.5, "mlp": 0.5, "all": 1, "offload": 1}  # likewise
 _WORTH_MORE_MEMORY = 1.1  # how much faster a piece must be that is larger than `enough_tokens`
 
 
@@ -63,7 +64,7 @@ def choose_route(plan: Plan, tree: Tree, weighed: Pack | None = None) -> Route:
         if not route.fits:
             continue
         modes = route.plan.recomputed(route.largest)
-        recomputed = 1 - modes.count("none") / len(modes)
+        recomputed = sum(_RECOMPUTING_COST[mode] for mode in modes) / len(modes)
         cost = sum(
             max(outline.size, plan.least_efficient) * (_TRAINING_COST + recomputed if backward else 1)
             for outline, backward in route.visits

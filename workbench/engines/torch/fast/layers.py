@@ -142,6 +142,8 @@ class AttentionLayer(TunedLayer):
         if names := self._family.modules.query_key_norms:
             queries = self._norm(self.mixing_module, names[0])(queries)
             keys = self._norm(self.mixing_module, names[1])(keys)
+        elif values.requires_grad:
+            values = values.contiguous()  # a view would keep the unrotated queries and keys until the backward pass
         positions: Positions = context.inputs(self)
         if self._family.has_rotary(self._index):
             queries, keys = kernels.rotate(queries, keys, positions.cos, positions.sin)
