@@ -72,13 +72,16 @@ def test_layer_kinds_from_configs_that_list_none():
 
 
 def test_auto_recomputes_only_as_much_as_the_limit_needs(three_billion):
-    ways = []
-    for limit in (60, 20, 12, 9):
+    ways, counts = [], []
+    for limit in (60, 20, 14, 12, 10, 9):
         found = estimate(three_billion.replace(memory_limit=limit), 8192, 8192)
         assert found.bytes <= limit * GIB
         assert choose_route(found.plan, shared_prefix(4096, [4096] * 8)).peak <= limit * GIB
-        ways.append(set(found.plan.recomputed(8192)))
-    assert ways == [{"none"}, {"none", "mlp"}, {"mlp", "all"}, {"all"}]
+        modes = found.plan.recomputed(8192)
+        ways.append(set(modes))
+        counts.append(modes.count("mlp") + 2 * modes.count("all"))
+    assert counts[0] == 0 and counts == sorted(set(counts))
+    assert ways == [{"none"}, {"none", "mlp"}, *[{"mlp", "all"}] * 3, {"all"}]
     assert set(estimate(three_billion.replace(memory_limit=60, recompute="all"), 8192).plan.recomputed(8192)) == {"all"}
 
 

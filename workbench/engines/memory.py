@@ -324,9 +324,10 @@ class Plan:
             in_block = 6 * self.architecture.family.heads * min(tokens, self.block_size) * 2048 * self._chunks_at_once
         # Each half keeps its input as it came and normed, and its output if a norm follows.
         stream, modules = self.architecture.stream_width, self.architecture.family.modules
-        around = stream + hidden * (2 if modules.norm_after_mlp else 1)
-        attention = (around + width) * (1 if fused else 2)
-        mlp = (around + 2 * layer.mlp_width) * (1 if fused else 2.2)
+        around_attention = stream + hidden * (2 if modules.norm_after_attention else 1)
+        around_mlp = stream + hidden * (2 if modules.norm_after_mlp else 1)
+        attention = (around_attention + width) * (1 if fused else 2)
+        mlp = (around_mlp + 2 * layer.mlp_width) * (1 if fused else 2.2)
         kept = {"none": attention + mlp, "attention": stream + mlp, "mlp": attention + stream, "all": stream}
         chunk = min(tokens, self.chunk_size) if tuned else tokens
         whole = tokens * (2 * stream + (0 if mode in ("none", "mlp") else attention)) * self._chunks_at_once
