@@ -100,8 +100,12 @@ def press(page, name):
     pytest.fail(f"The keyboard doesn't reach {name}")
 
 
-def unfold(page, title):
-    page.locator("button.label-wrap:visible").filter(has=page.get_by_text(title, exact=True)).click()
+def unfold(page, title, within="body"):
+    """A frame after a section's fields first appear, Gradio sets their values again, which undoes what was typed."""
+    header = page.locator(f"{within} button.label-wrap:visible").filter(has=page.get_by_text(title, exact=True))
+    header.click()
+    header.locator("+ * .block").first.wait_for(state="attached")
+    page.evaluate("async () => { for (let frame = 0; frame < 3; frame++) await new Promise(requestAnimationFrame) }")
 
 
 def choose(page, label, text):

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 
 from tabs.chat.serving import ServerPanel
 from tabs.server.access import Access
-from tests.browser import button, choose
+from tests.browser import button, choose, unfold
 from tests.taught import GREETING
 from workbench.errors import InputError
 from workbench.inference.server.background import page_server
@@ -16,7 +16,7 @@ from workbench.inference.server.background import page_server
 def test_the_page_starts_and_stops_the_server(taught, open_app, request):
     request.addfinalizer(page_server.stop)
     page = open_app("Chat")
-    page.get_by_role("button", name="Serve to a coding agent").click()
+    unfold(page, "Serve to a coding agent")
     with socket.create_server(("127.0.0.1", 0)) as taken:
         page.get_by_label("Port", exact=True).fill(str(taken.getsockname()[1]))
         button(page, "Start the server").click()

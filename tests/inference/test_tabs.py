@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tabs.server.access import Access
-from tests.browser import button, choose, open_tab, type_into
+from tests.browser import button, choose, open_tab, type_into, unfold
 from tests.page.audit import audit
 from tests.processes import running
 from tests.runs.helpers import wait_until
@@ -60,7 +60,7 @@ def test_chat_in_the_browser(taught, sighted, open_app):
     page = open_app("Chat", access=Access(paths=False))
     tuned, base = page.locator("#chat-tuned"), page.locator("#chat-base")
     expect(page.get_by_label("Run", exact=True)).to_have_value("taught")
-    page.get_by_role("button", name="Sampling").click()
+    unfold(page, "Sampling")
     page.get_by_label("Max tokens").fill("8000")
     page.get_by_label("Frequency penalty").fill("-1")  # the base model falls into a loop, so there is time to stop it
     say(page, "Hello")
@@ -95,7 +95,7 @@ def test_chat_in_the_browser(taught, sighted, open_app):
     bad, good = (row.content for row in read_rows("ratings", SourceConfig()))
     assert (bad["label"], good["label"], good["prompt"]) == (False, True, [{"role": "user", "content": "3+4?"}])
     assert good["completion"][0]["reasoning_content"] == "Add."
-    page.get_by_role("button", name="Correct the last reply").click()
+    unfold(page, "Correct the last reply")
     tuned.get_by_text("Reasoning").click()
     expect(tuned.get_by_text("Add.")).to_be_visible()
     page.get_by_label("Corrected reply").fill("Seven.")

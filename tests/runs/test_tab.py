@@ -7,7 +7,7 @@ from gradio_client.exceptions import AppError
 from playwright.sync_api import expect
 
 from tabs.server.access import Access
-from tests.browser import button, open_tab
+from tests.browser import button, open_tab, unfold
 from workbench.runs.execution.in_process import train_in_process
 from workbench.runs.store.folder import Run, all_runs
 from workbench.runs.studies.compare import Comparison, Grid
@@ -80,7 +80,7 @@ def test_a_sweep_and_a_comparison_start_from_the_train_tabs_settings(config, for
     button(page, "Start the comparison").click()
     expect(page.locator("#comparison img")).to_be_visible()
     assert [cell.label for cell in Comparison.find("comparison-1").cells()] == [config.engine]
-    page.get_by_text("Push it to the Hub").click()
+    unfold(page, "Push it to the Hub, with its adapters and logs")
     page.get_by_label("Repository").fill("ada/compared")
     button(page, "Push the comparison").click()
     expect(page.locator("#comparison-pushed")).to_contain_text("ada/compared")

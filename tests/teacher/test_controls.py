@@ -103,7 +103,7 @@ def test_a_base_model_that_has_moved_is_named(open_app, taught, tmp_path):
     unfold(page, "Predict a whole file")
     choose(page, "Rows to answer", "held")
     unfold(page, "Prediction settings")
-    page.locator("#predict button.label-wrap").filter(has_text="Loading").click()
+    unfold(page, "Loading", within="#predict")
     page.locator("#predict").get_by_label("Base model").fill(moved)
     button(page, "Predict and download").click()
     expect(page.locator("#predict-status")).to_contain_text("Predicted 1 row")
