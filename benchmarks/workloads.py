@@ -22,9 +22,17 @@ PREAMBLES = {"preamble": (20_000, 4096), "short-preamble": (768, 128)}
 
 def tokenize(name: str, data: Path, folder: Path) -> None:
     """Store a workload in `folder`, unless it is there. A machine that has that folder needs no data or network."""
-    name = "logs" if name in PREAMBLES else name
-    if name not in FILES or (folder / f"{name}.npz").exists():
+    path = folder / f"{name}.npz"
+    if path.exists():
         return
+    if name in PREAMBLES:  # stored too, so that a version that doesn't know the workload can run it
+        tokenize("logs", data, folder)
+        _write(path, _with_preamble(_read(folder / "logs.npz"), *PREAMBLES[name]))
+    elif name in FILES:
+        _write(path, _prepare(name, data))
+
+
+def _prepare(name: str, data: Path) -> list[Example]:
     from benchmarks.shapes import SMOLLM2
     from workbench.config.train import TrainConfig
     from workbench.data.prepare import prepare
@@ -38,12 +46,16 @@ def tokenize(name: str, data: Path, folder: Path) -> None:
     if name == "logs":
         settings |= {"max_length": 16384, "rope_scaling": "linear"}  # past the length of the tokenizer's own model
     examples = list(prepare(TrainConfig.from_dict(settings)).train)
-    sequences = [sequence for example in examples for sequence in example.sequences]
     if name == "logs":
-        examples = [Example((sequence,)) for sequence in sequences]
-    folder.mkdir(parents=True, exist_ok=True)
+        return [Example((sequence,)) for example in examples for sequence in example.sequences]
+    return examples
+
+
+def _write(path: Path, examples: list[Example]) -> None:
+    sequences = [sequence for example in examples for sequence in example.sequences]
+    path.parent.mkdir(parents=True, exist_ok=True)
     np.savez_compressed(
-        folder / f"{name}.npz",
+        path,
         tokens=np.concatenate([sequence.tokens for sequence in sequences]),
         trained=np.concatenate([sequence.trained for sequence in sequences]),
         lengths=[len(sequence) for sequence in sequences],
@@ -58,11 +70,7 @@ def steps(name: str, folder: Path, count: int, batch_size: int) -> list[list[Exa
         shape = count * batch_size, int(name.removeprefix("random-"))
         chosen = [Example((TokenSequence(row, np.ones(len(row))),)) for row in random.integers(3, 49000, shape)]
     else:
-        examples = (
-            _with_preamble(_read(folder / "logs.npz"), *PREAMBLES[name])
-            if name in PREAMBLES
-            else _read(folder / f"{name}.npz")
-        )
+        examples = _read(folder / f"{name}.npz")
         whole_batches = len(examples) // batch_size * batch_size
         epochs = [
             random.permutation(len(examples))[:whole_batches] for _ in range(count * batch_size // whole_batches + 1)
