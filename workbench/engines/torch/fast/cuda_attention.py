@@ -56,7 +56,7 @@ class CudnnTile:
 
     def _padded_shape(self, queries: int, keys: int) -> tuple[int, int]:
         if queries == keys and not self.ancestral:
-            return (_round_up(queries, 8),) * 2
+            return (_round_up(queries, 16),) * 2
         return _round_up(queries, 4), keys
 
 
@@ -205,7 +205,7 @@ def _all_ancestors(pack: Pack, cudnn: bool) -> Iterator[CudnnTile | FlashTile]:
 
 def _padded(x: Tensor, rows: int) -> Tensor:
     """As cuDNN takes it: (1, heads, rows, size)."""
-    padded = functional.pad(x, (0, 0, 0, 0, 0, rows - len(x))) if rows > len(x) else x
+    padded = torch.cat([x, x.new_zeros(rows - len(x), *x.shape[1:])]) if rows > len(x) else x
     return padded.contiguous()[None].transpose(1, 2)
 
 
