@@ -17,6 +17,8 @@ pytest_plugins = ["tests.browser", "tests.hub"] if HAS_BROWSER else ["tests.hub"
 for variable in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"):
     os.environ.setdefault(variable, "1")
 os.environ["MLX_ENABLE_TF32"] = "0"
+if this_machine().device != "cuda":
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is imported
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

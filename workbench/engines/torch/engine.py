@@ -25,7 +25,7 @@ from workbench.engines.memory import Plan
 from workbench.engines.protocol import Arrays, Scores, Traversal, Weights
 from workbench.engines.torch import compat, plain
 from workbench.engines.torch.device import Device, guard_memory
-from workbench.engines.torch.fast import cuda_attention, tiled_attention
+from workbench.engines.torch.fast import cuda_attention, kernels, tiled_attention
 from workbench.engines.torch.fast.attention import Tiling
 from workbench.engines.torch.fast.graphs import Graphs
 from workbench.engines.torch.fast.layers import Layer
@@ -64,6 +64,7 @@ class TorchEngine(BaseEngine):
         generation = torch.cuda.get_device_capability()[0] if self.device == "cuda" else 0
         self._flash = config.dtype == "bfloat16" and generation >= 8
         self._cudnn = self._flash and config.compile and generation == 9  # where it is known to be the faster
+        self._triton = self._flash and config.compile and kernels.has_triton()
         self._fla = False
 
     def linear_layers(self) -> Shapes:
@@ -122,7 +123,8 @@ class TorchEngine(BaseEngine):
     @functools.cached_property
     def _stack(self) -> Stack:
         long_rope = self.model.get_decoder().rotary_emb if long_rope_threshold(self.model_config) else None
-        return Stack(take_apart(self.model, self.architecture, self._adapters), self._adapters, self._full, long_rope)
+        parts = take_apart(self.model, self.architecture, self._adapters, self._triton)
+        return Stack(parts, self._adapters, self._full, long_rope)
 
     @functools.cached_property
     def _replayable(self) -> bool:
@@ -152,7 +154,8 @@ class TorchEngine(BaseEngine):
             return False
         if self._fla:
             compat.stop_using_fla()
-        self._flash = self._cudnn = self._fla = False
+        self._flash = self._cudnn = self._triton = self._fla = False
+        vars(self).pop("_stack", None)
         self._graphs = None
         return True
 

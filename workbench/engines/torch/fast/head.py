@@ -20,6 +20,7 @@ class Head:
 
     module: nn.Module  # linear, with a weight of (vocabulary, hidden size)
     softcap: float | None
+    triton: bool = False  # whether the gradient takes our own kernel
 
     @property
     def device(self) -> torch.device:
@@ -74,11 +75,20 @@ class Head:
         """The log-probabilities, and grad_z as (targets, vocabulary) in the model's dtype."""
         logits = self.logits(hidden)
         cap_derivative = 1 - (logits / self.softcap).square_() if self.softcap else None
+        logprobs = self._cross_entropy(logits, targets)
+        return logprobs, logits if cap_derivative is None else logits.mul_(cap_derivative)
+
+    def _cross_entropy(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """The log-probabilities. `logits` is overwritten with softmax − onehot(target)."""
+        if self.triton:
+            from workbench.engines.torch.fast import triton_kernels
+
+            return triton_kernels.cross_entropy(logits, targets)
         every = _log_softmax(logits.float())
         logprobs = every.gather(1, targets[:, None])
         # The one is subtracted before rounding to bf16, which would lose a small difference.
-        grad_logits = torch.exp(every, out=logits).scatter_(1, targets[:, None], logprobs.expm1().to(logits.dtype))
-        return logprobs[:, 0], grad_logits if cap_derivative is None else grad_logits.mul_(cap_derivative)
+        torch.exp(every, out=logits).scatter_(1, targets[:, None], logprobs.expm1().to(logits.dtype))
+        return logprobs[:, 0]
 
 
 def _chunks(count: int, size: int) -> Iterator[slice]:

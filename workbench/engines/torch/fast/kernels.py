@@ -27,10 +27,15 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cp
 
 
 @functools.cache
-def has_liger() -> bool:
-    """Triton builds its launchers with the system's C compiler."""
+def has_triton() -> bool:
+    """It builds its launchers with the system's C compiler."""
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    return bool(compiler and importlib.util.find_spec("liger_kernel"))
+    return bool(compiler and importlib.util.find_spec("triton"))
+
+
+@functools.cache
+def has_liger() -> bool:
+    return has_triton() and importlib.util.find_spec("liger_kernel") is not None
 
 
 def multiply(x: Tensor, weight: Tensor, onto: Tensor | None = None) -> Tensor:

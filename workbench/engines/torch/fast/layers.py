@@ -86,11 +86,12 @@ class TunedLayer(Layer):
         self._out = self._projection(self.mixing_module, ["out_proj" if self.recurrent else names.attention_out])
 
         self._mlp = getattr(module, names.mlp)
-        self._fused_mlp = not shape.experts and family.activation in kernels.ACTIVATIONS
-        if self._fused_mlp:
+        self._fused_mlp: Callable[[Tensor, bool], Tensor] | None = None
+        self._gated_mlp = not shape.experts and family.activation in kernels.ACTIVATIONS
+        if self._gated_mlp:
             self._gate_up = self._projection(self._mlp, list(names.gate_up))
             self._down = self._projection(self._mlp, [names.down], family.activation)
-        self.replayable = self._fused_mlp and not self.recurrent
+        self.replayable = self._gated_mlp and not self.recurrent
 
         self._before_attention = self._norm(module, names.norm_before_attention)
         self._after_attention = self._norm(module, names.norm_after_attention)
@@ -105,6 +106,18 @@ class TunedLayer(Layer):
         out = self._after_mlp(self._run_mlp(self._before_mlp(x), unread))
         return x.add(out, alpha=self._family.residual_multiplier)
 
+    def fuse_mlp(self) -> None:
+        """Run the MLP through our Triton kernels, if it has plain LoRA throughout."""
+        from workbench.engines.torch.fast.fused_mlp import MOST_RANK, FusedMlp
+
+        if not (self._gated_mlp and self._adapters):
+            return
+        if (
+            all(part.fused and part.low_ranks for part in (self._gate_up, self._down))
+            and len(self._down.a) <= MOST_RANK
+        ):
+            self._fused_mlp = FusedMlp(self._gate_up, self._down, self._adapters, self._family.activation)
+
     def _mix_tokens(self, x: Tensor, context: Context) -> Tensor:
         return context.recur(self, x)
 
@@ -114,7 +127,9 @@ class TunedLayer(Layer):
         return x.add(self._after_attention(self._out(mixed)), alpha=self._family.residual_multiplier)
 
     def _run_mlp(self, x: Tensor, unread: bool = False) -> Tensor:
-        return self._down(self._gate_up(x), unread) if self._fused_mlp else self._mlp(x[None])[0]
+        if self._fused_mlp:
+            return self._fused_mlp(x, unread)
+        return self._down(self._gate_up(x), unread) if self._gated_mlp else self._mlp(x[None])[0]
 
     def _projection(self, owner: nn.Module, names: list[str], activation: str | None = None) -> Projection:
         projection = Projection([getattr(owner, name) for name in names], self._adapters, activation)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from workbench.engines.torch.fast import layers
 from workbench.engines.torch.fast.gemma4_layer import Gemma4Layer
 from workbench.engines.torch.fast.head import Head
-from workbench.engines.torch.fast.layers import Layer, Positions, Stage
+from workbench.engines.torch.fast.layers import Layer, Positions, Stage, TunedLayer
 from workbench.engines.torch.fast.library_layers import LibraryDecoderParts
 from workbench.engines.torch.model.loading import decoder_layers
 from workbench.engines.torch.model.lora import Adapters
@@ -31,12 +31,15 @@ class ModelParts:
     head: Head
 
 
-def take_apart(model: nn.Module, architecture: Architecture, adapters: Adapters | None) -> ModelParts:
-    """Raises `NotImplementedError` for a model whose layers can't run on a tree."""
-    decoder, family, head = model.get_decoder(), architecture.family, model.get_output_embeddings()
+def take_apart(model: nn.Module, architecture: Architecture, adapters: Adapters | None, triton: bool) -> ModelParts:
+    """With `triton`, the MLPs and the head take our own kernels. Raises `NotImplementedError` for a model whose layers
+    can't run on a tree."""
+    decoder, family = model.get_decoder(), architecture.family
     body: _TunedDecoderParts | LibraryDecoderParts
     if family.path == "tuned":
         body = _TunedDecoderParts(decoder, architecture, adapters)
+        for layer in body.layers if triton else ():
+            layer.fuse_mlp()
         norm = layers.norm(getattr(decoder, family.modules.final_norm), family)
     else:
         body = LibraryDecoderParts(decoder, decoder_layers(model))
@@ -45,7 +48,8 @@ def take_apart(model: nn.Module, architecture: Architecture, adapters: Adapters 
     def final_norm(x: Tensor) -> Tensor:
         return _times(norm(x[:, : family.hidden] if x.shape[1] > family.hidden else x), family.logit_multiplier)
 
-    return ModelParts(body.embed, body.layer_inputs, body.layers, final_norm, Head(head, family.logit_softcap))
+    head = Head(model.get_output_embeddings(), family.logit_softcap, triton)
+    return ModelParts(body.embed, body.layer_inputs, body.layers, final_norm, head)
 
 
 class _TunedDecoderParts:
@@ -72,11 +76,11 @@ class _TunedDecoderParts:
         return lambda layer: of_kind(layer.kind)
 
 
-def _tuned_layer(decoder: nn.Module, architecture: Architecture, index: int, adapters: Adapters | None) -> Layer:
+def _tuned_layer(decoder: nn.Module, architecture: Architecture, index: int, adapters: Adapters | None) -> TunedLayer:
     if isinstance(architecture.family, Gemma4):
         return Gemma4Layer(decoder, architecture, index, adapters)
     attending = layers.LatentAttentionLayer if architecture.family.latent_attention else layers.AttentionLayer
-    recurrent: dict[str, type[layers.TunedLayer]] = {
+    recurrent: dict[str, type[TunedLayer]] = {
         "linear": layers.LinearAttentionLayer,
         "conv": layers.ConvolutionLayer,
     }

@@ -23,23 +23,23 @@ class Projection:
         self.sizes = [matrix_shape(layer)[0] for layer in layers]
         self._columns = [slice(*span) for span in pairwise(accumulate(self.sizes, initial=0))]
         self._adapters = adapters
-        self._low_ranks = (
+        self.low_ranks = (
             [adapters.by_layer[layer] for layer in layers if layer in adapters.by_layer] if adapters else []
         )
         quantized = {isinstance(layer, QuantizedLinear) for layer in layers}
         self.fused = (
             adapters is not None  # else the layers themselves may be trained
             and len(quantized) == 1
-            and len(self._low_ranks) in (0, len(layers))
-            and not any(lora.magnitude is not None or adapters.dropout for lora in self._low_ranks)
+            and len(self.low_ranks) in (0, len(layers))
+            and not any(lora.magnitude is not None or adapters.dropout for lora in self.low_ranks)
         )
-        self._weight = self._bias = None
+        self._weight = self.bias = None
         if self.fused and quantized == {False}:
             self._weight = torch.cat([layer.weight for layer in layers]) if layers[1:] else layers[0].weight.data
             for layer, part in zip(layers, self._weight.split(self.sizes), strict=True):
                 layer.weight.data = part
         if self.fused and layers[0].bias is not None:
-            self._bias = torch.cat([layer.bias for layer in layers])
+            self.bias = torch.cat([layer.bias for layer in layers])
 
     def __call__(self, x: Tensor, unread: bool = False) -> Tensor:
         """An `unread` output is wanted only for its backward pass, so its values may be left out."""
@@ -54,20 +54,24 @@ class Projection:
         """The output, and the input as A has narrowed it."""
         if self.activation:
             x = kernels.gate(x, self.activation)
+        narrow = torch.mm(x, self.a.T) if self.low_ranks and self._adapters and self._adapters.enabled else None
+        return self.output(x, narrow, unread), narrow
+
+    def output(self, x: Tensor, narrow: Tensor | None, unread: bool) -> Tensor:
+        """x Wᵀ + bias + scale · narrow Bᵀ"""
         adapters, shape = self._adapters, (len(x), sum(self.sizes))
-        narrow = torch.mm(x, self._a.T) if self._low_ranks and adapters and adapters.enabled else None
         if unread:
-            return x.new_zeros(()).expand(shape), narrow
+            return x.new_zeros(()).expand(shape)
         # The bias and LoRA go first: the large product then adds to them for free, and rounds as it does without LoRA.
-        if self._bias is None:
+        if self.bias is None:
             out = x.new_zeros(shape) if narrow is None else x.new_empty(shape)
         else:
-            out = self._bias.repeat(len(x), 1)
+            out = self.bias.repeat(len(x), 1)
         if narrow is not None and adapters:
-            keep_bias = 0 if self._bias is None else 1
+            keep_bias = 0 if self.bias is None else 1
             for columns, ranks, b in self._parts:
                 out[:, columns].addmm_(narrow[:, ranks], b.T, beta=keep_bias, alpha=adapters.scale)
-        return kernels.multiply(x, self._matrix(), onto=out), narrow
+        return kernels.multiply(x, self.matrix(), onto=out)
 
     def backward(self, x: Tensor, narrow: Tensor | None, grad_out: Tensor) -> Tensor:
         """The input's gradient. Those of A and B are added in place.
@@ -76,44 +80,50 @@ class Projection:
         grad_narrow = scale · grad_out B                          grad_out (tokens, outputs), B (outputs, rank)
         grad_B = scale · grad_outᵀ narrow,  grad_A = grad_narrowᵀ x,  grad_x = grad_out W + grad_narrow A
         """
-        if narrow is None or self._adapters is None:
-            grad_x = grad_out @ self._matrix()
+        if narrow is None:
+            grad_x = grad_out @ self.matrix()
         else:
-            scale, grad_narrow = self._adapters.scale, torch.empty_like(narrow)
-            for (columns, ranks, b), lora in zip(self._parts, self._low_ranks, strict=True):
-                part = grad_out[:, columns]
-                grad_narrow[:, ranks].addmm_(part, b, beta=0, alpha=scale)
-                if part.is_cpu:  # where a wide product takes half the time of a tall one
-                    lora.b.grad.add_((narrow[:, ranks].T @ part).T, alpha=scale)
-                else:
-                    lora.b.grad.addmm_(part.T, narrow[:, ranks], alpha=scale)
-            grad_x = torch.mm(grad_narrow, self._a).addmm_(grad_out, self._matrix())
+            grad_narrow = self.back_through_b(narrow, grad_out)
+            grad_x = torch.mm(grad_narrow, self.a).addmm_(grad_out, self.matrix())
         if self.activation:
             x, grad_x = kernels.gate_backward(x, grad_x, self.activation)
         if narrow is not None:
-            self._a_gradient.addmm_(grad_narrow.T, x)
+            self.grad_a.addmm_(grad_narrow.T, x)
         return grad_x
+
+    def back_through_b(self, narrow: Tensor, grad_out: Tensor) -> Tensor:
+        """grad_narrow. B's gradient is added in place."""
+        assert self._adapters
+        scale, grad_narrow = self._adapters.scale, torch.empty_like(narrow)
+        for (columns, ranks, b), lora in zip(self._parts, self.low_ranks, strict=True):
+            part = grad_out[:, columns]
+            grad_narrow[:, ranks].addmm_(part, b, beta=0, alpha=scale)
+            if part.is_cpu:  # where a wide product takes half the time of a tall one
+                lora.b.grad.add_((narrow[:, ranks].T @ part).T, alpha=scale)
+            else:
+                lora.b.grad.addmm_(part.T, narrow[:, ranks], alpha=scale)
+        return grad_narrow
 
     @functools.cached_property
     def _parts(self) -> list[tuple[slice, slice, Tensor]]:
         """Each layer's columns of the output and of the narrowed input, and its B."""
-        rank = len(self._low_ranks[0].a)
+        rank = len(self.low_ranks[0].a)
         return [
             (columns, slice(index * rank, (index + 1) * rank), lora.b.detach())
-            for index, (columns, lora) in enumerate(zip(self._columns, self._low_ranks, strict=True))
+            for index, (columns, lora) in enumerate(zip(self._columns, self.low_ranks, strict=True))
         ]
 
     @functools.cached_property
-    def _a(self) -> Tensor:
+    def a(self) -> Tensor:
         assert self._adapters
-        return self._adapters.parameters.joined([lora.a for lora in self._low_ranks])
+        return self._adapters.parameters.joined([lora.a for lora in self.low_ranks])
 
     @functools.cached_property
-    def _a_gradient(self) -> Tensor:
+    def grad_a(self) -> Tensor:
         assert self._adapters
-        return self._adapters.parameters.joined([lora.a for lora in self._low_ranks], gradients=True)
+        return self._adapters.parameters.joined([lora.a for lora in self.low_ranks], gradients=True)
 
-    def _matrix(self) -> Tensor:
+    def matrix(self) -> Tensor:
         if self._weight is not None:
             return self._weight
         first = self.layers[0]
