@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.engines.reference import assert_matches_library, sample_examples, trained_engine
+from tests.engines.reference import assert_matches_library, engine_pass, sample_examples, trained_engine
 from tests.tiny import make_model
 from workbench.config.engine import EngineConfig
 from workbench.data.packing import make_pack
@@ -43,6 +43,13 @@ def fused_layers(engine):
 def test_loss_and_gradients_equal_the_librarys(family_model, family, settings, tmp_path):
     engine = with_triton(trained_engine(family_model(family), "torch", dtype=DTYPE, **settings))
     assert all(fused_layers(engine))
+    assert_matches_library(engine, tmp_path, tolerance=TOLERANCE)
+
+
+def test_the_kernels_see_what_a_step_has_changed(family_model, tmp_path):
+    engine = with_triton(trained_engine(family_model("qwen2"), "torch", dtype=DTYPE))
+    engine_pass(engine, sample_examples())
+    engine.step(0.02)
     assert_matches_library(engine, tmp_path, tolerance=TOLERANCE)
 
 
