@@ -147,6 +147,7 @@ class _Pass:
         self._constants = staged.parts.constants(self._layout.tokens, self._layout.positions, self._layout.longest)
         self._kept: list[_Kept] = []
         self._pace = pace
+        self._is_long = len(piece.tokens) > plan.chunk_size or (piece.depth > 0 and not plan.overlaps_chunks)
 
     def forward(self, modes: Sequence[Recomputed | None], store: bool) -> mx.array:
         """The last layer's output for each target. A layer whose mode is None gets no backward pass. With `store`, the
@@ -237,8 +238,9 @@ class _Pass:
         kept.mixed, kept.mixer_saved = self._mixers[index].forward(self._layout, self._blocks(index), inputs)
 
     def _pace_if_long(self, *arrays: Any) -> None:
-        """Where the plan saves memory by chunks, the stages that take a whole piece don't overlap either."""
-        if len(self._layout.nodes) > self._chunk_size or self._layout.depth:
+        """Where the plan saves memory by chunks, the stages that take a whole piece don't overlap either. Elsewhere
+        a short stage is evaluated with a long one, so that the GPU has work while Python builds the next."""
+        if self._is_long:
             self._pace(*arrays)
 
     def _project_call(self, index: int, kept: _Kept) -> Call:
