@@ -1,7 +1,6 @@
 """GRPO over several turns with a tool, and KTO, against TRL: `python -m benchmarks.agents`."""
 
 import statistics
-from typing import Any
 
 from benchmarks import race
 from benchmarks.case import Case
@@ -21,16 +20,12 @@ def entries(on_cpu: bool) -> list[Entry]:
     # All rollouts have one length, so padding would only cost TRL its flash attention. Without checkpointing a token
     # takes up to 3 MB, and a rollout has 2,752: a micro-batch of 8 may not fit in 80 GB, and one of 4 does.
     rollouts = tuned | {"pad_to_multiple_of": None, "micro_batch": 4}
-    paged: dict[str, Any] = {"use_transformers_continuous_batching": True}  # its sampling then shares prefixes
-    if on_cpu:  # its cache would take half of the machine's memory
-        paged["transformers_continuous_batching_config"] = {"max_memory_percent": 0.03, "max_batch_tokens": 512}
     return [
         Entry(grpo, "ours_agents", {}),
         Entry(grpo, "trl_agents", rollouts),
         Entry(grpo, "trl_agents", rollouts | liger | {"micro_batch": 8}),
         Entry(grpo, "trl_agents", rollouts | liger | {"gradient_checkpointing": True}),  # its least memory
         Entry(grpo, "ours_agents", {"pack_tokens": 4096}),
-        Entry(grpo, "trl_agents", rollouts | paged),
         Entry(kto, "ours_agents", {}),
         Entry(kto, "trl_agents", tuned),
         *([] if on_cpu else [Entry(kto, "trl_agents", tuned | liger)]),

@@ -41,8 +41,6 @@ def _grpo(case: Case, model: Any, config: Any, examples: list[Example], clock: C
     config.max_completion_length = agent_workload.after_prompt(case)
     config.max_tool_calling_iterations = TURNS - 1
     config.generation_kwargs["max_new_tokens"] = case.new_tokens
-    if config.use_transformers_continuous_batching:  # it ignores `min_new_tokens`, so it gets no end token
-        config.generation_kwargs = {"max_new_tokens": case.new_tokens, "eos_token_id": -1}
 
     # The template only joins the messages, and every reply is a call.
     tokenizer = shared["processing_class"]
