@@ -12,7 +12,7 @@ from workbench.engines import load_engine
 
 pytest.importorskip("triton")
 
-from workbench.engines.torch.fast import fused_mlp, triton_kernels
+from workbench.engines.torch.fast import fused_mlp, kernels, triton_kernels
 
 DEVICE, DTYPE = ("cuda", "bfloat16") if torch.cuda.is_available() else ("cpu", "float32")
 TOLERANCE = 0.08 if DEVICE == "cuda" else 1e-4
@@ -83,6 +83,14 @@ def test_a_failed_check_gives_the_kernels_up(family_model):
     engine._flash = True
     assert all(fused_layers(engine)) and engine._use_portable_kernels()
     assert not any(fused_layers(engine)) and not engine._stack.head.triton
+
+
+def test_triton_needs_pythons_headers(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "cc")
+    monkeypatch.setattr(kernels.sysconfig, "get_path", lambda *_: str(tmp_path))
+    assert not kernels.has_triton.__wrapped__()
+    (tmp_path / "Python.h").touch()
+    assert kernels.has_triton.__wrapped__()
 
 
 def test_cross_entropy_over_several_blocks():

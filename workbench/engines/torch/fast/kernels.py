@@ -4,6 +4,8 @@ import functools
 import importlib.util
 import os
 import shutil
+import sysconfig
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,9 +30,10 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cp
 
 @functools.cache
 def has_triton() -> bool:
-    """It builds its launchers with the system's C compiler."""
+    """It builds its launchers with the system's C compiler and Python's headers."""
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
-    return bool(compiler and importlib.util.find_spec("triton"))
+    has_headers = Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists()
+    return bool(compiler and has_headers and importlib.util.find_spec("triton"))
 
 
 @functools.cache
