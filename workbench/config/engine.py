@@ -101,7 +101,9 @@ class DeviceConfig(Settings):
     block_size: int | None = setting(None, "Tokens in a block of attention. Default: from the memory limit.", least=1)
     chunk_size: int | None = setting(None, "Tokens in a chunk of an MLP. Default: from the memory limit.", least=1)
     loss_chunk: int | None = setting(None, "Targets in a chunk of the loss. Default: from the memory limit.", least=1)
-    compile: bool = setting(True, "Compile on MLX, and use Triton kernels and CUDA graphs on PyTorch, where that pays.")
+    compile: bool = setting(
+        True, "Compile on MLX, and use cuDNN, our fused kernels and CUDA graphs on PyTorch, where that pays."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
