@@ -79,13 +79,14 @@ def test_what_is_imported_is_declared_and_what_is_needed_is_pinned():
     wanted = [Requirement(line) for line in PROJECT["dependencies"] + [line for one in extras.values() for line in one]]
     declared, sources = {canonicalize_name(one.name) for one in wanted}, metadata.packages_distributions()
     modules = {name[0] for top in ("workbench", "tabs") for _, name in imports(top)} - {"workbench", "tabs"}
-    modules -= {"triton", "compression"}  # PyTorch's CUDA build brings and pins the one, and Python 3.14 has the other
+    modules -= {"compression"}  # Python 3.14 has it
     for module in modules - sys.stdlib_module_names:
         assert declared & set(map(canonicalize_name, [module, *sources.get(module, ())])), module
     lines = [line for line in (ROOT / "constraints.txt").read_text().splitlines() if line and line[0] != "#"]
     pins = {canonicalize_name(name): version for name, version in (line.split("==") for line in lines)}
+    unpinned = PROJECT["name"], "triton"  # PyTorch's CUDA builds each pin their own Triton
     for one in wanted:
-        assert one.name == PROJECT["name"] or pins[canonicalize_name(one.name)] in one.specifier, one
+        assert one.name in unpinned or pins[canonicalize_name(one.name)] in one.specifier, one
 
 
 def test_the_pins_install_on_the_oldest_python():
