@@ -86,8 +86,11 @@ def _load(config: EngineConfig, folder: Path, architecture: Architecture, device
 
     # With `use_kernels`, transformers would download code from the Hub, and run it.
     options |= {"device_map": device, "use_safetensors": True, "use_kernels": False}
-    if quantization(family.config).get("quant_method") == "fp8":  # its own layers have no backward pass
+    method = quantization(family.config).get("quant_method")
+    if method == "fp8":  # its own layers have no backward pass
         options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
+    elif method == "mxfp4":  # wherever Triton is installed, its own layers would come from the Hub even so
+        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     elif config.bits and not quantization(family.config):
         options["quantization_config"] = bitsandbytes_config(config.bits, dtype)
         if family.nested:
