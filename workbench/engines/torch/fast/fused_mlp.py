@@ -22,7 +22,6 @@ class FusedMlp:
 
     def __init__(self, gate_up: Projection, down: Projection, adapters: Adapters, activation: str) -> None:
         self._gate_up, self._down, self._adapters, self._activation = gate_up, down, adapters, activation
-        self._b = adapters.parameters.joined([lora.b for lora in gate_up.low_ranks])
 
     def __call__(self, x: Tensor, unread: bool) -> Tensor:
         return _Run.apply(x, self, unread) if x.requires_grad else self.forward(x)[0]
@@ -45,14 +44,14 @@ class FusedMlp:
         del grad_results
         grad_narrow = grad_narrow.to(x.dtype)
         down.grad_a.add_(grad_a_down)
-        self._adapters.parameters.joined([lora.b for lora in gate_up.low_ranks], gradients=True).add_(grad_b)
+        gate_up.grad_b.add_(grad_b)
         gate_up.grad_a.addmm_(grad_narrow.T, x)
         return torch.mm(grad_narrow, gate_up.a).addmm_(both, gate_up.matrix())
 
     def _gate_adapters(self, narrow: Tensor) -> triton_kernels.GateAdapters:
         # The base model takes the same kernel, so that it rounds exactly as a new adapter does.
         scale = float(self._adapters.scale) if self._adapters.enabled else 0.0
-        return triton_kernels.GateAdapters(narrow, self._b, self._down.a, scale)
+        return triton_kernels.GateAdapters(narrow, self._gate_up.b, self._down.a, scale)
 
 
 class _Run(torch.autograd.Function):

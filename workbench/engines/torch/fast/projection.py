@@ -123,6 +123,16 @@ class Projection:
         assert self._adapters
         return self._adapters.parameters.joined([lora.a for lora in self.low_ranks], gradients=True)
 
+    @functools.cached_property
+    def b(self) -> Tensor:
+        assert self._adapters
+        return self._adapters.parameters.joined([lora.b for lora in self.low_ranks])
+
+    @functools.cached_property
+    def grad_b(self) -> Tensor:
+        assert self._adapters
+        return self._adapters.parameters.joined([lora.b for lora in self.low_ranks], gradients=True)
+
     def matrix(self) -> Tensor:
         if self._weight is not None:
             return self._weight
