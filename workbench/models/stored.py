@@ -77,6 +77,13 @@ def layer_key(name: str) -> tuple[int, str] | None:
     return (int(found[1]), found[2]) if found else None
 
 
+def with_mxfp4_unpacked(config: dict[str, Any]) -> dict[str, Any]:
+    """The config for transformers, which wherever Triton is installed would otherwise run kernels from the Hub."""
+    if quantization(config).get("quant_method") != "mxfp4":
+        return config
+    return config | {"quantization_config": quantization(config) | {"dequantize": True}}
+
+
 def quantization(config: dict[str, Any]) -> dict[str, Any]:
     """The settings of a checkpoint that is already quantized, by MLX or by anything else."""
     return config.get("quantization") or config.get("quantization_config") or {}

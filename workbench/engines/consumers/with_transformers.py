@@ -13,7 +13,7 @@ from workbench.data.examples import TokenSequence
 from workbench.data.images.pixels import open_image
 from workbench.models import model_config
 from workbench.models.families import family_of
-from workbench.models.stored import quantization, with_true_index
+from workbench.models.stored import with_mxfp4_unpacked, with_true_index
 
 
 @torch.no_grad()
@@ -21,9 +21,7 @@ def score(
     folder: Path, base: Path | None, base_config: dict[str, Any], dtype: str, rows: Sequence[TokenSequence]
 ) -> np.ndarray:
     """The log-probabilities of the rows' trained tokens, by the whole model in `folder` or its adapter on `base`."""
-    described = model_config(str(base or folder)) | base_config
-    if quantization(described).get("quant_method") == "mxfp4":  # or transformers would run kernels from the Hub
-        described["quantization_config"] = quantization(described) | {"dequantize": True}
+    described = with_mxfp4_unpacked(model_config(str(base or folder)) | base_config)
     device = torch.accelerator.current_accelerator(check_available=True) or "cpu"
     kind = AutoModelForImageTextToText if family_of(described).nested else AutoModelForCausalLM
     with with_true_index(base or folder) as readable:

@@ -23,7 +23,7 @@ from workbench.models import text_config
 from workbench.models.architecture import Architecture
 from workbench.models.families.family import Family
 from workbench.models.model_code import require_consent
-from workbench.models.stored import quantization, with_true_index
+from workbench.models.stored import quantization, with_mxfp4_unpacked, with_true_index
 from workbench.models.vision import part_of
 
 log = logging.getLogger(__name__)
@@ -76,7 +76,7 @@ def _load(config: EngineConfig, folder: Path, architecture: Architecture, device
         require_consent(config.model, folder)
         config_class = type(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=True))
     auto_class = known_class or transformers.AutoModelForCausalLM
-    settings = config_class.from_dict(copy.deepcopy(family.config))
+    settings = config_class.from_dict(copy.deepcopy(with_mxfp4_unpacked(family.config)))
     options = {"config": settings, "dtype": dtype, "trust_remote_code": not known_class}
     if family.attention_softcap:  # which the default attention leaves out
         options["attn_implementation"] = "eager"
@@ -86,11 +86,8 @@ def _load(config: EngineConfig, folder: Path, architecture: Architecture, device
 
     # With `use_kernels`, transformers would download code from the Hub, and run it.
     options |= {"device_map": device, "use_safetensors": True, "use_kernels": False}
-    method = quantization(family.config).get("quant_method")
-    if method == "fp8":  # its own layers have no backward pass
+    if quantization(family.config).get("quant_method") == "fp8":  # its own layers have no backward pass
         options["quantization_config"] = transformers.FineGrainedFP8Config(dequantize=True)
-    elif method == "mxfp4":  # wherever Triton is installed, its own layers would come from the Hub even so
-        options["quantization_config"] = transformers.Mxfp4Config(dequantize=True)
     elif config.bits and not quantization(family.config):
         options["quantization_config"] = bitsandbytes_config(config.bits, dtype)
         if family.nested:
