@@ -7,6 +7,9 @@ import sys
 import numpy as np
 import pytest
 import torch
+from hypothesis import HealthCheck, example, given
+from hypothesis import settings as hypothesis_settings
+from hypothesis import strategies as st
 
 from tests.engines.reference import (
     assert_matches_library,
@@ -17,10 +20,11 @@ from tests.engines.reference import (
     sample_examples,
     trained_engine,
 )
-from tests.engines.test_depth_first import comb
+from tests.engines.test_depth_first import comb, packs
 from tests.tiny import make_model
 from workbench.data.examples import Example, TokenSequence
 from workbench.data.packing import make_pack
+from workbench.data.pieces import Tree, make_piece
 from workbench.engines import planning
 from workbench.engines.memory import Plan
 from workbench.engines.torch import compat
@@ -80,7 +84,8 @@ def gpu_kernels_on_the_cpu(monkeypatch):
     monkeypatch.setattr(compat, "flash_attention_backward", flash_backward)
     monkeypatch.setattr(compat, "cudnn_attention_backward", cudnn_backward)
     small = {"LEAST_TRUNK": 16, "LEAST_LEAF": 20, "_LEAST_UNIT": 8, "_LEAST_GATHERED": 60, "_MOST_GATHERED": 0}
-    for name, value in (small | {"MOST_ANCESTORS_AT_ONCE": 32, "CUDNN_HEAD_SIZES": (16,)}).items():
+    small |= {"LEAST_ANCESTORS": 8, "MOST_ANCESTORS_AT_ONCE": 32, "CUDNN_HEAD_SIZES": (16,)}
+    for name, value in small.items():
         monkeypatch.setattr(cuda_attention, name, value)
 
 
@@ -90,6 +95,50 @@ def test_the_tiles_that_cuda_uses(gpu_kernels_on_the_cpu, family_model, pack_tok
     engine = trained_engine(family_model("gemma3"), "torch", pack_tokens=pack_tokens)
     engine._flash = engine._cudnn = True
     assert_matches_library(engine, tmp_path, sample_examples() + comb())
+
+
+def behind_a_stem(stem, *leaves):
+    rows = [np.r_[np.arange(stem), 100 + index + np.arange(size)] for index, size in enumerate(leaves)]
+    return [Example((TokenSequence(row, np.ones(len(row))),)) for row in rows]
+
+
+def pieces_of(pack, size):
+    return [make_piece(pack, outline) for outline in Tree.of(pack).cut(size)]
+
+
+@hypothesis_settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(packs(), st.integers(10, 300))
+@example(make_pack(behind_a_stem(18, 5, 80, 90)), 100)
+@example(make_pack(behind_a_stem(18, 5, 80, 90)), 300)
+def test_cudas_tiles_equal_dense_attention(gpu_kernels_on_the_cpu, pack, size):
+    torch.manual_seed(0)
+    for piece in pieces_of(pack, size):
+        tokens, depth = len(piece.tokens), piece.depth
+        shapes = (tokens, 2, 4), (depth + tokens, 1, 4), (depth + tokens, 1, 4)
+        q, k, v = inputs = [torch.randn(shape, requires_grad=True) for shape in shapes]
+        on_path = torch.zeros(tokens, tokens, dtype=torch.bool)
+        for segment in range(len(piece.parents)):
+            for part in piece.path(segment):
+                on_path[slice(*piece.bounds[segment : segment + 2]), slice(*piece.bounds[part : part + 2])] = True
+        visible = torch.cat([on_path.new_ones(tokens, depth), on_path.tril()], dim=1)
+        expected, grad_out = dense_attention(q, k, v, visible, 0.5)[0], torch.randn_like(q)
+
+        stack = attention.KeyValueStack(depth, k, v)
+        stack.tensors = [x.detach()[:depth] for x in (k, v)]
+        tiling = attention.Tiling(cuda_attention.cut(piece, torch.from_numpy, None, True), torch.float32)
+        out = attention.attend(q, k[depth:], v[depth:], tiling, 0.5, attention.Link(stack, depth, torch.zeros(0)))
+        found = torch.autograd.grad(out, inputs, grad_out)
+        found[1][:depth], found[2][:depth] = stack.gradients
+        torch.testing.assert_close((out, *found), (expected, *torch.autograd.grad(expected, inputs, grad_out)))
+
+
+def test_long_logs_take_their_shared_stem_into_their_own_tiles():
+    pack = make_pack(behind_a_stem(80, 5000, 6000, 9000))
+    _, *leaves = (cuda_attention.cut(piece, torch.from_numpy, None, True) for piece in pieces_of(pack, 12_000))
+    assert [[(tile.queries, tile.stem) for tile in tiles] for tiles in leaves] == [
+        [(slice(0, 4999), 80), (slice(4999, 10_998), 80)],
+        [(slice(0, 8999), 80)],
+    ]
 
 
 def test_soft_caps_and_sinks():

@@ -24,11 +24,8 @@ class Tile(Protocol):
     def queries(self) -> slice: ...
 
     @property
-    def keys(self) -> slice: ...
-
-    @property
-    def ancestral(self) -> bool:
-        """Whether `keys` counts the ancestors outside the piece, rather than the piece's own tokens."""
+    def keys(self) -> range:
+        """The piece's own tokens count from 0. Its ancestors come before them, so -1 is the last of those."""
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor, Any]:
         """From the tile's rows of each: out, lse, and whatever the kernel wants back in `backward`."""
@@ -61,6 +58,10 @@ class Link:
     @property
     def _rows(self) -> slice:
         return slice(self.depth, self.depth + len(self.spine))
+
+    def ancestors(self, keys: range) -> slice:
+        """The stack's rows for those of a tile's keys that lie outside the piece."""
+        return slice(self.depth + keys.start, self.depth + min(keys.stop, 0))
 
     def push(self, k: Tensor, v: Tensor) -> None:
         """Leave the spine's keys and values for the pieces that hang from it."""
@@ -95,7 +96,7 @@ class _Attend(torch.autograd.Function):
         out: Any = None
         states = []
         for tile in tiling.tiles:
-            rows, (keys, values) = tile.queries, _keys_of(tile, k, v, link)
+            rows, (keys, values) = tile.queries, _take(tile.keys, k, v, link)
             part, part_lse, state = tile.forward(q[rows], keys, values, scale)
             states.append(state)
             if out is None and len(part) == len(q):
@@ -119,16 +120,17 @@ class _Attend(torch.autograd.Function):
         tiling, scale, link, states = context.plan
         grad_q, grad_k, grad_v = (_Sum(x, tiling.dtype) for x in (q, k, v))
         for tile, state in zip(tiling.tiles, states, strict=True):
-            rows, columns = tile.queries, tile.keys
-            inputs = grad_out[rows], q[rows], *_keys_of(tile, k, v, link), out[rows], lse[:, rows]
+            rows, keys = tile.queries, tile.keys
+            inputs = grad_out[rows], q[rows], *_take(keys, k, v, link), out[rows], lse[:, rows]
             parts = tile.backward(*inputs, state, scale)
             grad_q.add(rows, parts[0])
-            if tile.ancestral:
-                link.stack.gradients[0][columns].add_(parts[1])
-                link.stack.gradients[1][columns].add_(parts[2])
-            else:
-                grad_k.add(columns, parts[1])
-                grad_v.add(columns, parts[2])
+            outside = max(-keys.start, 0)
+            if outside:
+                link.stack.gradients[0][link.ancestors(keys)].add_(parts[1][:outside])
+                link.stack.gradients[1][link.ancestors(keys)].add_(parts[2][:outside])
+            if keys.stop > 0:
+                grad_k.add(slice(keys.start + outside, keys.stop), parts[1][outside:])
+                grad_v.add(slice(keys.start + outside, keys.stop), parts[2][outside:])
             del parts
         if link and len(link.spine):
             link.pop_gradients(grad_k.total, grad_v.total)
@@ -139,10 +141,14 @@ class _Attend(torch.autograd.Function):
         return *(grad.total.to(q.dtype) for grad in (grad_q, grad_k, grad_v)), grad_sinks, None, None, None
 
 
-def _keys_of(tile: Tile, k: Tensor, v: Tensor, link: Link) -> tuple[Tensor, Tensor]:
-    """The tile's keys and values."""
-    keys, values = link.stack.tensors if tile.ancestral else (k, v)
-    return keys[tile.keys], values[tile.keys]
+def _take(keys: range, k: Tensor, v: Tensor, link: Link) -> list[Tensor]:
+    """A tile's keys and values."""
+    if keys.start >= 0:
+        return [x[keys.start : keys.stop] for x in (k, v)]
+    outside = [stored[link.ancestors(keys)] for stored in link.stack.tensors]
+    if keys.stop <= 0:
+        return outside
+    return [torch.cat([before, x[: keys.stop]]) for before, x in zip(outside, (k, v), strict=True)]
 
 
 def _share(part_lse: Tensor, lse: Tensor, dtype: torch.dtype) -> Tensor:

@@ -3,6 +3,9 @@
 On Hopper, cuDNN's kernels are nearly twice as fast, but it makes a plan for each new shape. So it gets only long
 segments and long ancestries, cut or padded to round sizes. Flash attention takes any number of short segments in one
 call, each against its gathered ancestors and itself.
+
+A stem is a few keys before a long segment, such as the system prompt that two logs share. A tile of its own would leave
+most of the card idle in the backward pass, which divides its work by keys. So a leaf takes its stem into its own tile.
 """
 
 import dataclasses
@@ -23,6 +26,7 @@ from workbench.engines.torch.fast.attention import Tile
 
 FLASH_HEAD_SIZES, CUDNN_HEAD_SIZES = range(8, 257, 8), (64, 128, 256)
 LEAST_TRUNK, LEAST_LEAF = 2048, 4096  # tokens in a segment with and without descendants, for cuDNN to pay
+LEAST_ANCESTORS = 1024  # in a tile of their own, likewise
 _LEAST_UNIT = 256
 # A backward kernel holds each key's gradient once for each query head, so a call gathers only so many.
 _MOST_GATHERED, _LEAST_GATHERED = 6, 2**15
@@ -32,31 +36,47 @@ Send = Callable[[np.ndarray], Tensor]
 
 @dataclass(frozen=True)
 class CudnnTile:
-    """Causal from the upper left: the keys' own tokens see those before them, and all later queries see every key."""
+    """Causal from the upper left: the keys' own tokens see those before them, and all later queries see every key.
+
+    The first `stem` keys have no queries here, so zeros stand in for those.
+    """
 
     queries: slice
-    keys: slice
-    ancestral: bool = False  # then it is not causal
+    keys: range
+    key_nodes: Any = None  # as in `FlashTile`
+    stem: int = 0
+
+    def on_device(self, send: Send) -> "CudnnTile":
+        return self if self.key_nodes is None else dataclasses.replace(self, key_nodes=send(self.key_nodes))
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor, Any]:
-        rows, columns = self._padded_shape(len(q), len(k))
-        inputs = _padded(q, rows), _padded(k, columns), _padded(v, columns)
-        out, lse, state = compat.cudnn_attention(*inputs, not self.ancestral, scale)
-        return out[0].transpose(0, 1)[: len(q)], lse[0, :, : len(q)], state
+        k, v = _gathered(self.key_nodes, k, v)
+        own, (rows, columns) = slice(self.stem, self.stem + len(q)), self._padded_shape(len(q), len(k))
+        inputs = _padded(q, rows, self.stem), _padded(k, columns), _padded(v, columns)
+        out, lse, state = compat.cudnn_attention(*inputs, self._causal, scale)
+        return out[0].transpose(0, 1)[own], lse[0, :, own], state
 
     def backward(
         self, grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, state: Any, scale: float
     ) -> list[Tensor]:
         # Padded queries have no gradient and so give none, and padded keys are seen by padded queries alone.
-        rows, columns = self._padded_shape(len(q), len(k))
-        inputs = _padded(grad_out, rows), _padded(q, rows), _padded(k, columns), _padded(v, columns), _padded(out, rows)
-        lse = functional.pad(lse, (0, rows - len(q)))[None].contiguous()
-        grads = compat.cudnn_attention_backward(*inputs, lse, state, not self.ancestral, scale)
-        return [grad[0].transpose(0, 1)[: len(x)] for grad, x in zip(grads, (q, k, v), strict=True)]
+        k, v = _gathered(self.key_nodes, k, v)
+        own, keys = slice(self.stem, self.stem + len(q)), len(k)
+        rows, columns = self._padded_shape(len(q), keys)
+        grad_out, q, out = (_padded(x, rows, self.stem) for x in (grad_out, q, out))
+        lse = functional.pad(lse, (own.start, rows - own.stop))[None].contiguous()
+        inputs = grad_out, q, _padded(k, columns), _padded(v, columns), out, lse
+        grads = compat.cudnn_attention_backward(*inputs, state, self._causal, scale)
+        grad_q, grad_k, grad_v = (grad[0].transpose(0, 1) for grad in grads)
+        return [grad_q[own], *_scattered(self.key_nodes, len(self.keys), grad_k[:keys], grad_v[:keys])]
+
+    @property
+    def _causal(self) -> bool:
+        return self.keys.stop > 0
 
     def _padded_shape(self, queries: int, keys: int) -> tuple[int, int]:
-        if queries == keys and not self.ancestral:
-            return (_round_up(queries, 16),) * 2
+        if self.stem + queries == keys and self._causal:
+            return (_round_up(keys, 16),) * 2
         return _round_up(queries, 4), keys
 
 
@@ -65,7 +85,7 @@ class FlashTile:
     """Several runs of queries, each against its own run of keys. Causal from the lower right, if at all."""
 
     queries: slice
-    keys: slice
+    keys: range
     key_nodes: Any  # which of `keys` are gathered, run after run; None takes them as they lie
     query_bounds: Any
     key_bounds: Any
@@ -73,7 +93,6 @@ class FlashTile:
     most_keys: int
     causal: bool = True
     reach: int | None = None  # of a window: how many keys a query sees before its own
-    ancestral: bool = False
 
     def on_device(self, send: Send) -> "FlashTile":
         bounds = send(np.stack([self.query_bounds, self.key_bounds]).astype(np.int32))
@@ -81,38 +100,30 @@ class FlashTile:
         return dataclasses.replace(self, key_nodes=nodes, query_bounds=bounds[0], key_bounds=bounds[1])
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor, Any]:
-        return compat.flash_attention(q, *self._gathered(k, v), self._layout, scale)
+        return compat.flash_attention(q, *_gathered(self.key_nodes, k, v), self._layout, scale)
 
     def backward(
         self, grad_out: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, state: Any, scale: float
     ) -> list[Tensor]:
         """Gathers again, where autograd would keep a copy of the prefix for every branch."""
-        inputs = grad_out, q, *self._gathered(k, v), out, lse.contiguous()
-        grad_q, *gathered = compat.flash_attention_backward(*inputs, state, self._layout, scale)
-        if self.key_nodes is None:
-            return [grad_q, *gathered]
-        totals = k.new_zeros(2, *k.shape, dtype=torch.float32)
-        totals = totals.index_add_(1, self.key_nodes, torch.stack(gathered).float()).to(k.dtype)
-        return [grad_q, totals[0], totals[1]]
+        inputs = grad_out, q, *_gathered(self.key_nodes, k, v), out, lse.contiguous()
+        grad_q, grad_k, grad_v = compat.flash_attention_backward(*inputs, state, self._layout, scale)
+        return [grad_q, *_scattered(self.key_nodes, len(self.keys), grad_k, grad_v)]
 
     @property
     def _layout(self) -> compat.FlashLayout:
         sizes = self.query_bounds, self.key_bounds, self.most_queries, self.most_keys
         return compat.FlashLayout(*sizes, self.causal, self.reach)
 
-    def _gathered(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        if self.key_nodes is None:
-            return k, v
-        return k.index_select(0, self.key_nodes), v.index_select(0, self.key_nodes)
-
 
 def cut(pack: Pack, send: Send, window: int | None, cudnn: bool) -> list[Tile]:
     """A pack's tiles, on the device. Under a window, those of a piece's ancestors are left to `tiled_attention`."""
-    cudnn = cudnn and window is None
-    tiles = inner_tiles(_with_chains_joined(pack), window, range(len(pack.parents) if cudnn else 0))
+    cudnn, joined = cudnn and window is None, _with_chains_joined(pack)
+    stem = pack.depth % LEAST_ANCESTORS if cudnn and np.diff(joined.bounds).max() >= LEAST_LEAF else 0
+    tiles = inner_tiles(joined, window, range(len(pack.parents) if cudnn else 0), stem)
     if window is None:
-        tiles += _all_ancestors(pack, cudnn)
-    return [tile.on_device(send) if isinstance(tile, FlashTile) else tile for tile in tiles]
+        tiles += _ancestor_tiles(len(pack.tokens), range(-pack.depth, -stem), cudnn)
+    return [tile.on_device(send) for tile in tiles]
 
 
 def _with_chains_joined(pack: Pack) -> Pack:
@@ -130,17 +141,22 @@ class _Run(NamedTuple):
     causal: bool
 
 
-def inner_tiles(pack: Pack, window: int | None, for_cudnn: Container[int]) -> list[CudnnTile | FlashTile]:
-    """The tiles among the pack's own tokens. cuDNN may take the segments `for_cudnn`, if they are long."""
+def inner_tiles(
+    pack: Pack, window: int | None, for_cudnn: Container[int], stem: int = 0
+) -> list[CudnnTile | FlashTile]:
+    """The tiles over the pack's own keys and its last `stem` ancestors. cuDNN may take the segments `for_cudnn`."""
     tree, runs = Tree.of(pack), []
     tiles: list[CudnnTile | FlashTile] = []
-    left: dict[int, list[range]] = {-1: []}  # the keys on the path to each segment's end that cuDNN doesn't take
+    # The keys on the path to each segment's end that no trunk's tile has taken.
+    left = {-1: [range(-stem, 0)] if stem else []}
     for segment, parent in enumerate(pack.parents.tolist()):
         start, stop, end = tree.starts[segment], tree.stops[segment], tree.ends[segment]
         middle = start + _for_cudnn(stop - start, is_leaf=end == stop) if segment in for_cudnn else start
-        left[segment] = left[parent]
-        if middle > start:
-            tiles.append(CudnnTile(slice(start, end), slice(start, middle)))
+        left[segment], before = left[parent], sum(map(len, left[parent]))
+        if middle == end and 4 * before <= end - start:
+            tiles.append(CudnnTile(slice(start, end), *_nodes([*left[parent], range(start, end)]), before))
+        elif middle > start:
+            tiles.append(CudnnTile(slice(start, end), range(start, middle)))
             if left[parent]:
                 runs.append(_Run(range(start, middle), left[parent], causal=False))
         if middle < stop:
@@ -174,12 +190,9 @@ def _calls(runs: list[_Run], most_keys: int) -> list[list[_Run]]:
 
 def _flash_tile(runs: Sequence[_Run], window: int | None) -> FlashTile:
     queries, keys = [len(run.queries) for run in runs], [sum(map(len, run.keys)) for run in runs]
-    nodes = np.concatenate([np.arange(part.start, part.stop) for run in runs for part in run.keys])
-    first = int(nodes.min())
     return FlashTile(
-        queries=slice(runs[0].queries.start, runs[-1].queries.stop),
-        keys=slice(first, int(nodes.max()) + 1),
-        key_nodes=None if (np.diff(nodes) == 1).all() else nodes - first,
+        slice(runs[0].queries.start, runs[-1].queries.stop),
+        *_nodes([part for run in runs for part in run.keys]),
         query_bounds=np.cumsum([0, *queries]),
         key_bounds=np.cumsum([0, *keys]),
         most_queries=max(queries),
@@ -189,24 +202,43 @@ def _flash_tile(runs: Sequence[_Run], window: int | None) -> FlashTile:
     )
 
 
-def _all_ancestors(pack: Pack, cudnn: bool) -> Iterator[CudnnTile | FlashTile]:
+def _ancestor_tiles(queries: int, ancestors: range, cudnn: bool) -> Iterator[CudnnTile | FlashTile]:
     """Every token sees every ancestor. cuDNN takes them in powers of two, so that few shapes recur."""
-    queries, start = range(len(pack.tokens)), 0
-    while start < pack.depth:
-        size = min(pack.depth - start, MOST_ANCESTORS_AT_ONCE)
-        if cudnn and size >= LEAST_TRUNK // 2:
+    while ancestors:
+        size = min(len(ancestors), MOST_ANCESTORS_AT_ONCE)
+        if cudnn and size >= LEAST_ANCESTORS:
             size = 1 << (size.bit_length() - 1)
-            yield CudnnTile(slice(0, len(queries)), slice(start, start + size), ancestral=True)
+            yield CudnnTile(slice(0, queries), ancestors[:size])
         else:
-            tile = _flash_tile([_Run(queries, [range(start, start + size)], causal=False)], None)
-            yield dataclasses.replace(tile, ancestral=True)
-        start += size
+            yield _flash_tile([_Run(range(queries), [ancestors[:size]], causal=False)], None)
+        ancestors = ancestors[size:]
 
 
-def _padded(x: Tensor, rows: int) -> Tensor:
-    """As cuDNN takes it: (1, heads, rows, size)."""
-    padded = torch.cat([x, x.new_zeros(rows - len(x), *x.shape[1:])]) if rows > len(x) else x
-    return padded.contiguous()[None].transpose(1, 2)
+def _nodes(parts: Sequence[range]) -> tuple[range, np.ndarray | None]:
+    """A tile's `keys` and `key_nodes`, for these keys in this order."""
+    nodes = np.concatenate([np.arange(part.start, part.stop) for part in parts])
+    keys = range(nodes.min(), nodes.max() + 1)
+    return keys, None if (np.diff(nodes) == 1).all() else nodes - keys.start
+
+
+def _gathered(nodes: Tensor | None, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    return (k, v) if nodes is None else (k.index_select(0, nodes), v.index_select(0, nodes))
+
+
+def _scattered(nodes: Tensor | None, keys: int, grad_k: Tensor, grad_v: Tensor) -> Sequence[Tensor]:
+    """The way back through `_gathered`."""
+    if nodes is None:
+        return grad_k, grad_v
+    totals = grad_k.new_zeros(2, keys, *grad_k.shape[1:], dtype=torch.float32)
+    return totals.index_add_(1, nodes, torch.stack([grad_k, grad_v]).float()).to(grad_k.dtype).unbind()
+
+
+def _padded(x: Tensor, rows: int, start: int = 0) -> Tensor:
+    """As cuDNN takes it: (1, heads, rows, size), with x from row `start` on."""
+    if rows > len(x):
+        zeros = x.new_zeros(rows - len(x), *x.shape[1:])
+        x = torch.cat([zeros[:start], x, zeros[start:]])
+    return x.contiguous()[None].transpose(1, 2)
 
 
 def _unit(length: int, steps: int) -> int:

@@ -80,12 +80,13 @@ class _Recording:
         tokens, positions, nodes, targets, key_nodes, query_bounds, key_bounds = self.inputs.split(sizes)
 
         def forward() -> Forward:
-            rest, bounds = slice(shape.trunk, shape.tokens), (query_bounds.int(), key_bounds.int())
-            trunk = [CudnnTile(slice(0, shape.tokens), slice(0, shape.trunk))] if shape.trunk else []
+            rest = slice(shape.trunk, shape.tokens), range(shape.trunk, shape.tokens)
+            bounds = query_bounds.int(), key_bounds.int()
+            trunk = [CudnnTile(slice(0, shape.tokens), range(shape.trunk))] if shape.trunk else []
 
             def tiling(layer: Layer) -> Tiling:
                 reach = layer.window - 1 if layer.window else None
-                flash = FlashTile(rest, rest, key_nodes, *bounds, shape.longest, shape.longest, reach=reach)
+                flash = FlashTile(*rest, key_nodes, *bounds, shape.longest, shape.longest, reach=reach)
                 return Tiling([*trunk, flash], torch.bfloat16)
 
             return stack.forward(PackTensors(pack, tokens, positions, nodes, targets, tiling), plan, 0)

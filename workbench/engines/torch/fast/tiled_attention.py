@@ -26,8 +26,7 @@ class PortableTile:
     """From ordinary operations, in float32, on any device."""
 
     queries: slice
-    keys: slice
-    ancestral: bool
+    keys: range
     positions: Tensor  # of the queries
     first_key: int  # the position of the first key; the others follow it
     window: int | None  # set only where the window's edge crosses the tile
@@ -35,7 +34,7 @@ class PortableTile:
 
     @property
     def causal(self) -> bool:
-        return not self.ancestral and self.queries.start == self.keys.start
+        return self.queries.start == self.keys.start
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor, None]:
         scores = self._masked(self._scores(q, k, scale))
@@ -67,7 +66,7 @@ class PortableTile:
 
     def _mask(self, dtype: torch.dtype) -> Tensor:
         """(queries, keys), to be added to the scores."""
-        keys = torch.arange(self.keys.stop - self.keys.start, device=self.positions.device) + self.first_key
+        keys = torch.arange(len(self.keys), device=self.positions.device) + self.first_key
         distance = self.positions[:, None] - keys
         unseen = distance < 0 if self.window is None else (distance < 0) | (distance >= self.window)
         return torch.zeros_like(unseen, dtype=dtype).masked_fill_(unseen, _HIDDEN)
@@ -102,44 +101,39 @@ def cut(pack: Pack, positions: Tensor, block: int, window: int | None, softcap: 
     """Tiles of at most `block` queries and keys. Those that lie wholly outside the window are left out."""
     tree, spans = Tree.of(pack), []
     for start, stop, end in zip(tree.starts, tree.stops, tree.ends, strict=True):
-        for keys in _slices(start, stop, block):
-            spans += [(slice(strip.start, keys.stop), strip) for strip in _slices(keys.start, keys.stop, _STRIP)]
-            spans += [(later, keys) for later in _slices(keys.stop, end, block)]
-    inner = _tiles(pack, positions, spans, False, window, softcap)
-    return inner + cut_ancestors(pack, positions, block, window, softcap)
+        for keys in _ranges(start, stop, block):
+            spans += [(range(strip.start, keys.stop), strip) for strip in _ranges(keys.start, keys.stop, _STRIP)]
+            spans += [(later, keys) for later in _ranges(keys.stop, end, block)]
+    return _tiles(pack, positions, spans, window, softcap) + cut_ancestors(pack, positions, block, window, softcap)
 
 
 def cut_ancestors(pack: Pack, positions: Tensor, block: int, window: int | None, softcap: float | None) -> list[Tile]:
     """Those of a piece's ancestors alone."""
-    first = max(0, pack.depth - window) if window else 0
-    spans = list(product(_slices(0, len(pack.tokens), block), _slices(first, pack.depth, block)))
-    return _tiles(pack, positions, spans, True, window, softcap)
+    seen = min(pack.depth, window or pack.depth)
+    spans = list(product(_ranges(0, len(pack.tokens), block), _ranges(-seen, 0, block)))
+    return _tiles(pack, positions, spans, window, softcap)
 
 
 def _tiles(
-    pack: Pack,
-    positions: Tensor,
-    spans: list[tuple[slice, slice]],
-    ancestral: bool,
-    window: int | None,
-    softcap: float | None,
+    pack: Pack, positions: Tensor, spans: list[tuple[range, range]], window: int | None, softcap: float | None
 ) -> list[Tile]:
     kind = CpuTile if positions.is_cpu and not softcap and compat.has_cpu_attention() else PortableTile
     tiles: list[Tile] = []
-    for queries, keys in spans:
-        first_key = keys.start if ancestral else int(pack.positions[keys.start])
-        nearest = pack.positions[queries].min() - (first_key + keys.stop - keys.start - 1)
+    for rows, keys in spans:
+        queries = slice(rows.start, rows.stop)
+        first_key = pack.depth + keys.start if keys.start < 0 else int(pack.positions[keys.start])
+        nearest = pack.positions[queries].min() - (first_key + len(keys) - 1)
         farthest = pack.positions[queries].max() - first_key
         if window is None or nearest < window:
             edge = window if window and farthest >= window else None
-            tiles.append(kind(queries, keys, ancestral, positions[queries], first_key, edge, softcap))
+            tiles.append(kind(queries, keys, positions[queries], first_key, edge, softcap))
     return tiles
 
 
-def _slices(start: int, stop: int, most: int) -> list[slice]:
+def _ranges(start: int, stop: int, most: int) -> list[range]:
     """Of about equal sizes."""
     bounds = np.linspace(start, stop, -((start - stop) // most) + 1).astype(int).tolist()
-    return [slice(*pair) for pair in pairwise(bounds)]
+    return [range(*pair) for pair in pairwise(bounds)]
 
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:
