@@ -9,7 +9,7 @@ from tests.engines.reference import assert_matches_library, sample_examples, tra
 from tests.tiny import make_model
 from workbench.config.train import TrainConfig
 from workbench.data.examples import Example, TokenSequence
-from workbench.engines import load_for_inference
+from workbench.engines import load_engine, load_for_inference
 from workbench.errors import OutOfMemory
 from workbench.machine import GIB, MIB
 from workbench.training.loop import Trainer
@@ -110,6 +110,14 @@ def test_cudnn_gets_multiples_of_128_queries(gpu, fused_model, tmp_path):
     gpu.become("cuda")
     assert_matches_library(trained_engine(fused_model, "mlx", dtype="bfloat16"), tmp_path, tolerance=0.08)
     assert {queries % 128 for _, queries, _, _ in gpu.attended} == {0}
+
+
+@pytest.mark.parametrize(("kind", "told"), [("cuda", True), ("metal", False)])
+def test_the_wait_for_cudas_compiler_is_a_phase(gpu, tiny_model, kind, told):
+    gpu.become(kind)
+    heard = []
+    load_engine(TrainConfig(model=tiny_model, engine="mlx"), longest=64, on_progress=heard.append)
+    assert any(progress.task.startswith("Compiling") for progress in heard) == told
 
 
 @pytest.mark.parametrize("ancestors", [0, 3616, 20_000, 31_231])

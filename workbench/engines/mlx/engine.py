@@ -35,6 +35,7 @@ from workbench.engines.protocol import Arrays, Scores, Weights
 from workbench.errors import OutOfMemory
 from workbench.models.architecture import Shapes
 from workbench.models.vision import VisionShape
+from workbench.progress import Progress
 
 log = logging.getLogger(__name__)
 
@@ -76,6 +77,8 @@ class MlxEngine(BaseEngine):
                 self._use(Adaptation(self.model, self.config, self.architecture, adapter))
 
     def prepare(self, longest: int, trains: bool = False) -> None:
+        if device.KIND == "cuda":  # the check at load is their first use
+            self.on_progress(Progress("Compiling kernels, which takes minutes the first time"))
         super().prepare(longest, trains)
         if trains:
             self._ceiling = self._memory_ceiling()
