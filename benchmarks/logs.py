@@ -13,7 +13,7 @@ SMALLEST = SMALL | {"quantize_embeddings": True}
 # A case, each of our settings for it, and what the peer's settings start from, or None to leave it out.
 Row = tuple[Case, list[dict[str, Any]], dict[str, Any] | None]
 GPU_ROWS: list[Row] = [
-    (Case("torch", "qwen-3b", "logs", warm_up=10, timed=5, batch_size=2), [{}], {}),
+    (Case("torch", "qwen-3b", "logs", warm_up=10, timed=10, batch_size=2), [{}], {}),
     (Case("torch", "qwen-3b", "preamble", timed=1), [SMALL, {"bits": 4}], {"bits": 4}),
     (Case("torch", "qwen-7b", "random-32768", timed=1, batch_size=1), [SMALL], {"bits": 4}),
     (Case("torch", "qwen3.5-2b", "random-4096", warm_up=2, timed=4, batch_size=1), [{}], None),
