@@ -141,6 +141,19 @@ def test_long_logs_take_their_shared_stem_into_their_own_tiles():
     ]
 
 
+@pytest.mark.parametrize("leaves", [[5000] + [20] * 32, [3000] * 3], ids=["many branches", "no long leaf"])
+def test_ancestors_keep_their_tile_where_copies_of_them_would_cost_more(leaves):
+    piece = pieces_of(make_pack(behind_a_stem(600, 9500, *leaves)), 9500)[-1]
+    *own, of_ancestors = cuda_attention.cut(piece, torch.from_numpy, None, True)
+    assert len(piece.parents) == len(leaves)
+    assert of_ancestors.keys == range(-600, 0) and all(tile.keys.start >= 0 for tile in own)
+
+
+def test_a_stem_that_is_long_beside_its_leaf_is_left_to_flash_attention():
+    tiles = cuda_attention.cut(make_pack(behind_a_stem(2000, 5000, 9000)), torch.from_numpy, None, True)
+    assert [tile.stem for tile in tiles if isinstance(tile, cuda_attention.CudnnTile)] == [0, 2000]
+
+
 def test_soft_caps_and_sinks():
     torch.manual_seed(0)
     pack = make_pack([Example((TokenSequence(np.arange(41), np.ones(41)),))])

@@ -77,7 +77,7 @@ class MlxEngine(BaseEngine):
                 self._use(Adaptation(self.model, self.config, self.architecture, adapter))
 
     def prepare(self, longest: int, trains: bool = False) -> None:
-        if device.KIND == "cuda":  # the check at load is their first use
+        if device.KIND == "cuda":  # where the check at load compiles each kernel that it meets
             self.on_progress(Progress("Compiling kernels, which takes minutes the first time"))
         super().prepare(longest, trains)
         if trains:

@@ -4,8 +4,8 @@ On Hopper, cuDNN's kernels are nearly twice as fast, but it makes a plan for eac
 segments and long ancestries, cut or padded to round sizes. Flash attention takes any number of short segments in one
 call, each against its gathered ancestors and itself.
 
-A stem is a few keys before a long segment, such as the system prompt that two logs share. A tile of its own would leave
-most of the card idle in the backward pass, which divides its work by keys. So a leaf takes its stem into its own tile.
+A stem is a few keys on the path to a long leaf, such as the system prompt that two logs share. A tile of its own would
+leave most of the card idle in the backward pass, which divides its work by keys. So the leaf's tile takes the stem too.
 """
 
 import dataclasses
@@ -26,7 +26,8 @@ from workbench.engines.torch.fast.attention import Tile
 
 FLASH_HEAD_SIZES, CUDNN_HEAD_SIZES = range(8, 257, 8), (64, 128, 256)
 LEAST_TRUNK, LEAST_LEAF = 2048, 4096  # tokens in a segment with and without descendants, for cuDNN to pay
-LEAST_ANCESTORS = 1024  # in a tile of their own, likewise
+LEAST_ANCESTORS = 1024  # for cuDNN to take them in a tile of their own
+_STEM_SHARE = 0.25  # of the tokens behind it, at most: a stem is copied and padded for each segment
 _LEAST_UNIT = 256
 # A backward kernel holds each key's gradient once for each query head, so a call gathers only so many.
 _MOST_GATHERED, _LEAST_GATHERED = 6, 2**15
@@ -38,7 +39,7 @@ Send = Callable[[np.ndarray], Tensor]
 class CudnnTile:
     """Causal from the upper left: the keys' own tokens see those before them, and all later queries see every key.
 
-    The first `stem` keys have no queries here, so zeros stand in for those.
+    The first `stem` keys have no queries here, so zeros stand in for those. A tile of ancestors alone is not causal.
     """
 
     queries: slice
@@ -119,10 +120,10 @@ class FlashTile:
 def cut(pack: Pack, send: Send, window: int | None, cudnn: bool) -> list[Tile]:
     """A pack's tiles, on the device. Under a window, those of a piece's ancestors are left to `tiled_attention`."""
     cudnn, joined = cudnn and window is None, _with_chains_joined(pack)
-    stem = pack.depth % LEAST_ANCESTORS if cudnn and np.diff(joined.bounds).max() >= LEAST_LEAF else 0
-    tiles = inner_tiles(joined, window, range(len(pack.parents) if cudnn else 0), stem)
+    in_stem = _ancestors_in_stem(joined) if cudnn else 0
+    tiles = inner_tiles(joined, window, range(len(pack.parents) if cudnn else 0), in_stem)
     if window is None:
-        tiles += _ancestor_tiles(len(pack.tokens), range(-pack.depth, -stem), cudnn)
+        tiles += _ancestor_tiles(len(pack.tokens), range(-pack.depth, -in_stem), cudnn)
     return [tile.on_device(send) for tile in tiles]
 
 
@@ -135,6 +136,14 @@ def _with_chains_joined(pack: Pack) -> Pack:
     return dataclasses.replace(pack, bounds=bounds, parents=numbers[pack.parents[starts_anew]])
 
 
+def _ancestors_in_stem(piece: Pack) -> int:
+    """Those that cuDNN's tiles of ancestors leave over, if a long leaf can take them and few segments need a copy."""
+    left_over = piece.depth % LEAST_ANCESTORS
+    leaves = np.delete(np.diff(piece.bounds), piece.parents[piece.parents >= 0])
+    pays = leaves.max() >= LEAST_LEAF and left_over * len(piece.parents) <= _STEM_SHARE * len(piece.tokens)
+    return left_over if pays else 0
+
+
 class _Run(NamedTuple):
     queries: range
     keys: list[range]
@@ -142,19 +151,19 @@ class _Run(NamedTuple):
 
 
 def inner_tiles(
-    pack: Pack, window: int | None, for_cudnn: Container[int], stem: int = 0
+    pack: Pack, window: int | None, for_cudnn: Container[int], ancestors: int = 0
 ) -> list[CudnnTile | FlashTile]:
-    """The tiles over the pack's own keys and its last `stem` ancestors. cuDNN may take the segments `for_cudnn`."""
+    """The tiles over the pack's own keys and its last few `ancestors`. cuDNN may take the segments `for_cudnn`."""
     tree, runs = Tree.of(pack), []
     tiles: list[CudnnTile | FlashTile] = []
     # The keys on the path to each segment's end that no trunk's tile has taken.
-    left = {-1: [range(-stem, 0)] if stem else []}
+    left = {-1: [range(-ancestors, 0)] if ancestors else []}
     for segment, parent in enumerate(pack.parents.tolist()):
         start, stop, end = tree.starts[segment], tree.stops[segment], tree.ends[segment]
         middle = start + _for_cudnn(stop - start, is_leaf=end == stop) if segment in for_cudnn else start
-        left[segment], before = left[parent], sum(map(len, left[parent]))
-        if middle == end and 4 * before <= end - start:
-            tiles.append(CudnnTile(slice(start, end), *_nodes([*left[parent], range(start, end)]), before))
+        left[segment], stem = left[parent], sum(map(len, left[parent]))
+        if middle == end and stem <= _STEM_SHARE * (end - start):
+            tiles.append(CudnnTile(slice(start, end), *_nodes([*left[parent], range(start, end)]), stem))
         elif middle > start:
             tiles.append(CudnnTile(slice(start, end), range(start, middle)))
             if left[parent]:
