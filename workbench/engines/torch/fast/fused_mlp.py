@@ -4,14 +4,12 @@ Its inner tensors are five times as wide as the rest of a layer, and each of LoR
 one of them whole. Here those products are part of the activation's kernel, so each is gone through once a pass.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from workbench.engines.torch.fast import triton_kernels
-from workbench.engines.torch.fast.projection import Projection
+from workbench.engines.torch.fast.projection import Projection, run_with_own_backward
 from workbench.engines.torch.model.lora import Adapters
 
 MOST_RANK = 32  # beyond which the kernels' sums don't fit in registers
@@ -24,7 +22,7 @@ class FusedMlp:
         self._gate_up, self._down, self._adapters, self._activation = gate_up, down, adapters, activation
 
     def __call__(self, x: Tensor, unread: bool) -> Tensor:
-        return _Run.apply(x, self, unread) if x.requires_grad else self.forward(x)[0]
+        return run_with_own_backward(self, x, unread)
 
     def forward(self, x: Tensor, unread: bool = False) -> tuple[Tensor, ...]:
         """The output, and what `backward` needs beside x."""
@@ -52,16 +50,3 @@ class FusedMlp:
         # The base model takes the same kernel, so that it rounds exactly as a new adapter does.
         scale = float(self._adapters.scale) if self._adapters.enabled else 0.0
         return triton_kernels.GateAdapters(narrow, self._gate_up.b, self._down.a, scale)
-
-
-class _Run(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, mlp: FusedMlp, unread: bool) -> Tensor:
-        out, *kept = mlp.forward(x, unread)
-        context.mlp = mlp
-        context.save_for_backward(x, *kept)
-        return out
-
-    @staticmethod
-    def backward(context: Any, grad_out: Tensor) -> tuple[Tensor, None, None]:
-        return context.mlp.backward(*context.saved_tensors, grad_out), None, None

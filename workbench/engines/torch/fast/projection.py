@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -44,7 +44,7 @@ class Projection:
     def __call__(self, x: Tensor, unread: bool = False) -> Tensor:
         """An `unread` output is wanted only for its backward pass, so its values may be left out."""
         if self.fused:
-            return _Project.apply(x, self, unread) if x.requires_grad else self.forward(x)[0]
+            return run_with_own_backward(self, x, unread)
         if self.activation:
             gates, ups = x.chunk(2, dim=-1)
             x = kernels.ACTIVATIONS[self.activation][0](gates) * ups
@@ -115,23 +115,24 @@ class Projection:
 
     @functools.cached_property
     def a(self) -> Tensor:
-        assert self._adapters
-        return self._adapters.parameters.joined([lora.a for lora in self.low_ranks])
+        return self._joined("a")
 
     @functools.cached_property
     def grad_a(self) -> Tensor:
-        assert self._adapters
-        return self._adapters.parameters.joined([lora.a for lora in self.low_ranks], gradients=True)
+        return self._joined("a", gradients=True)
 
     @functools.cached_property
     def b(self) -> Tensor:
-        assert self._adapters
-        return self._adapters.parameters.joined([lora.b for lora in self.low_ranks])
+        return self._joined("b")
 
     @functools.cached_property
     def grad_b(self) -> Tensor:
+        return self._joined("b", gradients=True)
+
+    def _joined(self, name: Literal["a", "b"], gradients: bool = False) -> Tensor:
+        """All the layers' A or B as one matrix."""
         assert self._adapters
-        return self._adapters.parameters.joined([lora.b for lora in self.low_ranks], gradients=True)
+        return self._adapters.parameters.joined([getattr(lora, name) for lora in self.low_ranks], gradients)
 
     def matrix(self) -> Tensor:
         if self._weight is not None:
@@ -143,15 +144,20 @@ class Projection:
         return joined
 
 
-class _Project(torch.autograd.Function):
+def run_with_own_backward(operation: Any, x: Tensor, unread: bool) -> Tensor:
+    """`operation.forward(x, unread)` gives the output and what to keep. Autograd then gets the gradient of x from
+    `operation.backward(x, *kept, grad_out)`."""
+    return _OwnBackward.apply(x, operation, unread) if x.requires_grad else operation.forward(x)[0]
+
+
+class _OwnBackward(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, projection: Projection, unread: bool) -> Tensor:
-        out, narrow = projection.forward(x, unread)
-        context.projection = projection
-        context.save_for_backward(x, narrow)
+    def forward(context: Any, x: Tensor, operation: Any, unread: bool) -> Tensor:
+        out, *kept = operation.forward(x, unread)
+        context.operation = operation
+        context.save_for_backward(x, *kept)
         return out
 
     @staticmethod
     def backward(context: Any, grad_out: Tensor) -> tuple[Tensor, None, None]:
-        x, narrow = context.saved_tensors
-        return context.projection.backward(x, narrow, grad_out), None, None
+        return context.operation.backward(*context.saved_tensors, grad_out), None, None
